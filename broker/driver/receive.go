@@ -1,0 +1,171 @@
+package driver
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+)
+
+// Group is one subscription's handle on a group that exists.
+type Group interface {
+	// Join makes this process a member; the context covers only the joining.
+	// After any failure the engine closes the member, backs off and joins
+	// again, so Join also restores topology that has gone, where the spec allows.
+	Join(ctx context.Context) (Member, error)
+
+	// Backlog counts the messages that the group has not finished, whether
+	// waiting or held. It may count too many, never too few; -1 is unknown.
+	Backlog(ctx context.Context) (int64, error)
+
+	// Close frees the handle once no member is left. The group stays in the broker.
+	Close(ctx context.Context) error
+}
+
+// Member is one stay in a group. It hands out lanes as a listener does connections.
+type Member interface {
+	// Accept waits for the next lane, in one goroutine. An error ends the
+	// membership: the engine drains the other lanes, closes and joins again.
+	// A shard is not offered again before its previous lane's Close has returned.
+	Accept(ctx context.Context) (Lane, error)
+
+	// Err says, without I/O, why the member is not making progress, such as
+	// fetches or heartbeats that go unanswered. It is nil when all is well,
+	// also for a member that has nothing to do.
+	Err() error
+
+	// Close leaves the group, after every accepted lane was closed. It releases
+	// lanes that were never accepted, and waits for the member's goroutines.
+	Close(ctx context.Context) error
+}
+
+// Lane is one tenure of a partition, shard or queue. Fetch, Ack and Extend may
+// overlap each other but not themselves, and Close overlaps none. The engine
+// reuses the slices it passes.
+//
+// An error from Fetch, Ack or Extend ends the whole membership, unless the
+// driver has called Tenure.Lose first; then only the lane ends, and the driver
+// offers the shard again when it can. Hide transient faults instead of returning them.
+type Lane interface {
+	// Tenure always returns the same value.
+	Tenure() *Tenure
+
+	// Fetch waits for at least one delivery and fills dst, in order, stopping
+	// at about maxBytes. Backpressure is not being called, for however long.
+	// Leases are renewed only for what Fetch has returned. Decoding cannot
+	// fail: every broker message becomes a delivery. Deliveries returned beside
+	// an error count as unfinished.
+	Fetch(ctx context.Context, dst []Delivery, maxBytes int) (int, error)
+
+	// Ack marks deliveries as finished, in the order that they finished. It may
+	// buffer briefly, provided that Close flushes.
+	Ack(ctx context.Context, receipts []Receipt) error
+
+	// Close makes every Ack durable, then releases the unfinished deliveries
+	// (listed in the order fetched) and anything prefetched, and hands the
+	// shard over. Returning nil promises that nothing acknowledged will repeat
+	// and that the rest is available at once, in order. After Lose it must not
+	// disturb the new owner.
+	Close(ctx context.Context, unfinished []Receipt) error
+}
+
+// Extender is a Lane whose deliveries are leased for Tenure.Lease.
+type Extender interface {
+	// Extend restarts the leases. A receipt may have just been acknowledged.
+	Extend(ctx context.Context, receipts []Receipt) error
+}
+
+// Delivery is one message from the broker. The engine keeps, and never changes,
+// its Headers and Body.
+type Delivery struct {
+	// Key and Route are what the broker itself knows. They serve when the
+	// headers have none, as with another producer's message.
+	Key, Route string
+	Headers    []Header
+	Body       []byte
+	Position   Position
+	Receipt    Receipt
+}
+
+// Position is a message's place in the broker, the same on every redelivery.
+type Position struct {
+	// Partition is the partition or shard, or 0.
+	Partition int
+	// Offset is the place in it, or -1 where places are not numbers.
+	Offset int64
+	// Ref is the broker's own name for the message, where there is no offset.
+	Ref string
+	// Stored is the broker's timestamp for the message, if it has one.
+	Stored time.Time
+}
+
+// Receipt identifies a delivery to its lane. The driver uses either field as it likes.
+type Receipt struct {
+	Seq   int64
+	Token string
+}
+
+// Tenure describes a lane and signals its end. Set the fields before Accept
+// returns the lane, and do not copy it. Its methods may be called from any
+// goroutine, any number of times.
+type Tenure struct {
+	// Name identifies the lane in logs and health reports.
+	Name string
+	// Window lowers GroupSpec.Window for this lane, if positive.
+	Window int
+	// Lease is how long a delivery stays held without Extend.
+	Lease time.Duration
+	// AckDelay is how long the engine gathers acknowledgements before calling
+	// Ack, for brokers where each call costs. Zero calls as soon as it can.
+	AckDelay time.Duration
+	// Waiting marks a lane where delayed records wait until they are due.
+	Waiting bool
+
+	once    sync.Once
+	revoked context.Context
+	revoke  context.CancelFunc
+	lost    context.Context
+	lose    context.CancelCauseFunc
+}
+
+func (t *Tenure) init() {
+	t.once.Do(func() {
+		t.lost, t.lose = context.WithCancelCause(context.Background())
+		t.revoked, t.revoke = context.WithCancel(t.lost)
+	})
+}
+
+// Revoke asks for the lane back in good order: the engine stops fetching, lets
+// running handlers finish, acknowledges and calls Close.
+func (t *Tenure) Revoke() {
+	t.init()
+	t.revoke()
+}
+
+// Lose says that another member may own the lane already: the engine cancels
+// its handlers, acknowledges nothing more and calls Close.
+func (t *Tenure) Lose(cause error) {
+	t.init()
+	if cause == nil {
+		cause = errors.New("ownership was lost")
+	}
+	t.lose(cause)
+}
+
+// Revoked is closed by Revoke or Lose.
+func (t *Tenure) Revoked() <-chan struct{} {
+	t.init()
+	return t.revoked.Done()
+}
+
+// Lost is closed by Lose.
+func (t *Tenure) Lost() <-chan struct{} {
+	t.init()
+	return t.lost.Done()
+}
+
+// Err returns the cause first given to Lose, or nil.
+func (t *Tenure) Err() error {
+	t.init()
+	return context.Cause(t.lost)
+}

@@ -1,0 +1,100 @@
+package driver
+
+import (
+	"context"
+	"time"
+)
+
+// Header is one name and value. Either may hold any bytes.
+type Header struct{ Name, Value string }
+
+// Binding says how a broker's headers carry the CloudEvents envelope. The
+// engine writes and reads it, and packs what the broker cannot carry into one
+// header of printable ASCII, so a driver only copies headers in and out.
+type Binding struct {
+	// Prefix starts each attribute's name: "ce_" or "ce-".
+	Prefix string
+	// ContentType names the header for the content type: "content-type" or
+	// "ce-datacontenttype".
+	ContentType string
+	// NativeKey means that any Record.Key comes back exactly as Delivery.Key.
+	// Otherwise the engine also writes the key as a header.
+	NativeKey bool
+	// NativeNil means that a nil Body comes back nil, and an empty one empty.
+	NativeNil bool
+	// Repeats means that a header name may occur more than once.
+	Repeats bool
+	// MaxHeaders caps the headers of a record, the packed one included. Zero is no cap.
+	MaxHeaders int
+	// Native reports whether a header comes back exactly and means nothing to
+	// the broker. Others are packed. Nil accepts all.
+	Native func(Header) bool
+}
+
+// Record is one message on its way to the broker.
+type Record struct {
+	// Key picks the partition or shard. Spread records that have none.
+	Key string
+	// Route is dotted words of printable characters, without spaces or
+	// wildcards, or empty. It is in the headers too; use it for routing.
+	Route   string
+	Headers []Header
+	Body    []byte
+	// Delay asks the broker to withhold the record for this long. It is set
+	// only when Traits.Delays is.
+	Delay time.Duration
+	// DedupID, if set, lets the broker drop a resend of this very record. It is
+	// never the message's ID.
+	DedupID string
+}
+
+// Sender writes to one topic, or to one group's private way in. Its methods may
+// be called concurrently.
+type Sender interface {
+	// Traits never changes and does no I/O.
+	Traits() Traits
+
+	// Check tells, without I/O, whether the record's final wire form would be
+	// within the broker's limits even with spare more bytes of headers. It
+	// returns ErrTooLarge or ErrUnsupported, naming the limit. The engine sends
+	// only records that pass.
+	Check(r *Record, spare int) error
+
+	// Send writes the records and waits for the broker to confirm them. It
+	// returns nil if all were confirmed, and otherwise one entry for each: nil,
+	// an error for which Rejected is true, or any other error for an unknown
+	// outcome. The engine retries ErrUnavailable and nothing else.
+	//
+	// The context has a deadline and belongs to no caller. The driver may keep
+	// and must not change each record's Headers and Body; the slice itself is
+	// reused once Send returns.
+	Send(ctx context.Context, records []Record) []error
+}
+
+// Traits tells the engine how to feed a Sender.
+type Traits struct {
+	// MaxBatch caps the records in one Send. The default is 1,024.
+	MaxBatch int
+	// MaxSends caps overlapping calls to Send. The default is 4.
+	MaxSends int
+	// Prefix promises that within one Send, no record is stored ahead of or
+	// without those of its key that precede it. Without it the engine sends in
+	// waves, with one unconfirmed record for each key of a call.
+	Prefix bool
+	// Delays means that Record.Delay is honoured durably, in one of two ways.
+	// Either the broker withholds the record, perhaps for less than asked but
+	// for at least the lesser of Delay and a second, and the engine sends it
+	// round again if much time remains. Or it arrives at once in a lane marked
+	// Waiting, where the engine holds it; see Tier.
+	Delays bool
+}
+
+// Tier picks the longest of the ascending fixed delays that does not exceed d,
+// or the first. Records of one tier fall due in roughly the order they were sent.
+func Tier(tiers []time.Duration, d time.Duration) int {
+	i := 0
+	for i+1 < len(tiers) && tiers[i+1] <= d {
+		i++
+	}
+	return i
+}

@@ -1,0 +1,188 @@
+// Package dsn reads broker URLs the same way for every driver. No error repeats
+// a part of the URL that could be a secret.
+package dsn
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"net"
+	"net/url"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+)
+
+const maxLength = 16 << 10
+
+// URL is scheme://user:password@host:port,host:port/path?parameters.
+// Read the parameters through its methods, then call Err.
+type URL struct {
+	Scheme         string
+	User, Password string
+	// Hosts are host:port, or bare names if Parse had no default port.
+	Hosts []string
+	// Path is unescaped, without its first slash.
+	Path string
+
+	params url.Values
+	known  []string
+	err    error
+}
+
+// Scheme returns a URL's scheme in lower case, and what follows "://".
+func Scheme(raw string) (scheme, rest string, err error) {
+	scheme, rest, ok := strings.Cut(strings.TrimSpace(raw), "://")
+	scheme = strings.ToLower(scheme)
+	if !ok || scheme == "" || len(scheme) > 32 || strings.Trim(scheme, "abcdefghijklmnopqrstuvwxyz0123456789+") != "" {
+		return "", "", errors.New("the broker URL has no scheme: write it like kafka://host:9092, nats://host:4222 or mem://name")
+	}
+	return scheme, rest, nil
+}
+
+// Parse splits a URL. With a defaultPort of 0 the host is a name, and may be empty.
+func Parse(raw string, defaultPort int) (*URL, error) {
+	if len(raw) > maxLength {
+		return nil, fmt.Errorf("the broker URL is longer than %d bytes", maxLength)
+	}
+	scheme, rest, err := Scheme(raw)
+	if err != nil {
+		return nil, err
+	}
+	authority, tail := rest, ""
+	if i := strings.IndexAny(rest, "/?#"); i >= 0 {
+		authority, tail = rest[:i], rest[i:]
+	}
+	// Either means that a password may have been cut short and taken for a host.
+	if strings.ContainsAny(tail, "@#") {
+		return nil, errors.New(`the broker URL has a stray "@" or "#": percent-encode @ / ? # in a password or parameter (%40 %2F %3F %23)`)
+	}
+	u := &URL{Scheme: scheme}
+	if i := strings.LastIndexByte(authority, '@'); i >= 0 {
+		user, password, _ := strings.Cut(authority[:i], ":")
+		u.User, u.Password, authority = u.unescape(user), u.unescape(password), authority[i+1:]
+	}
+	path, query, _ := strings.Cut(tail, "?")
+	u.Path = u.unescape(strings.TrimPrefix(path, "/"))
+	if u.params, err = url.ParseQuery(query); err != nil {
+		u.fail(errors.New("the broker URL's parameters are malformed: write name=value, joined by & and percent-encoded"))
+	}
+	for host := range strings.SplitSeq(authority, ",") {
+		u.Hosts = append(u.Hosts, u.host(host, defaultPort))
+	}
+	if u.err != nil {
+		return nil, u.err
+	}
+	return u, nil
+}
+
+func (u *URL) unescape(s string) string {
+	plain, err := url.PathUnescape(s)
+	if err != nil {
+		u.fail(errors.New(`the broker URL has a bad percent escape: write a literal "%" as %25`))
+	}
+	return plain
+}
+
+func (u *URL) host(s string, defaultPort int) string {
+	if strings.ContainsFunc(s, func(r rune) bool { return r <= ' ' || r == 0x7f }) {
+		u.fail(errors.New("the broker URL has a space or control character in its host: separate hosts by commas alone"))
+	}
+	if defaultPort == 0 {
+		return s
+	}
+	if !strings.Contains(s, ":") || strings.HasSuffix(s, "]") {
+		s += ":" + strconv.Itoa(defaultPort)
+	}
+	host, port, err := net.SplitHostPort(s)
+	if n, _ := strconv.Atoi(port); err != nil || host == "" || n < 1 || n > 65535 {
+		u.fail(fmt.Errorf("the broker URL needs a host, and a port from 1 to 65535: write it like %s://host:%d", u.Scheme, defaultPort))
+	}
+	return s
+}
+
+func (u *URL) fail(err error) {
+	if u.err == nil {
+		u.err = err
+	}
+}
+
+// String returns a parameter, or fallback if it is absent.
+func (u *URL) String(name, fallback string) string {
+	u.known = append(u.known, name)
+	values, ok := u.params[name]
+	if !ok {
+		return fallback
+	}
+	if len(values) > 1 {
+		u.fail(fmt.Errorf("URL parameter %s is given more than once: keep one", name))
+	}
+	return values[0]
+}
+
+func parsed[T any](u *URL, name string, fallback T, want string, parse func(string) (T, bool)) T {
+	text := u.String(name, "")
+	if !u.params.Has(name) {
+		return fallback
+	}
+	v, ok := parse(text)
+	if !ok {
+		u.fail(fmt.Errorf("URL parameter %s must be %s", name, want))
+		return fallback
+	}
+	return v
+}
+
+// Int returns a parameter that is a whole number, not negative.
+func (u *URL) Int(name string, fallback int) int {
+	return parsed(u, name, fallback, "a whole number, 0 or more", func(s string) (int, bool) {
+		n, err := strconv.Atoi(s)
+		return n, err == nil && n >= 0
+	})
+}
+
+// Bool returns a parameter that is true or false.
+func (u *URL) Bool(name string, fallback bool) bool {
+	return parsed(u, name, fallback, "true or false", func(s string) (bool, bool) {
+		b, err := strconv.ParseBool(s)
+		return b, err == nil
+	})
+}
+
+// Duration returns a parameter such as 30s or 72h.
+func (u *URL) Duration(name string, fallback time.Duration) time.Duration {
+	return parsed(u, name, fallback, "a duration such as 30s or 72h", func(s string) (time.Duration, bool) {
+		d, err := time.ParseDuration(s)
+		return d, err == nil && d >= 0
+	})
+}
+
+// Choice returns a parameter that is one of the lower-case choices, or "" if it is absent.
+func (u *URL) Choice(name string, choices ...string) string {
+	return parsed(u, name, "", "one of "+strings.Join(choices, ", "), func(s string) (string, bool) {
+		s = strings.ToLower(s)
+		return s, slices.Contains(choices, s)
+	})
+}
+
+// Err reports the first bad value, or a parameter that no method asked for.
+func (u *URL) Err() error {
+	if u.err != nil {
+		return u.err
+	}
+	for _, name := range slices.Sorted(maps.Keys(u.params)) {
+		if slices.Contains(u.known, name) {
+			continue
+		}
+		known := strings.Join(slices.Compact(slices.Sorted(slices.Values(u.known))), ", ")
+		if known == "" {
+			known = "none"
+		}
+		if u.params.Get(name) == "" { // Perhaps the tail of a secret that held an "&".
+			return fmt.Errorf("the broker URL has an unknown parameter with no value: %s:// takes %s", u.Scheme, known)
+		}
+		return fmt.Errorf("unknown URL parameter %.40q: %s:// takes %s", name, u.Scheme, known)
+	}
+	return nil
+}
