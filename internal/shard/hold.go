@@ -1,0 +1,135 @@
+package shard
+
+import (
+	"context"
+	"fmt"
+	"sync/atomic"
+	"time"
+
+	"github.com/ferry/ferry/broker/driver"
+)
+
+// hold is a shard from its acquisition until its lane has closed.
+type hold struct {
+	Lease
+	member *Member
+	// owned ends when the lease may be gone, and wanted also when it is surplus.
+	owned, wanted context.Context
+	disown        context.CancelCauseFunc
+	unwant        context.CancelFunc
+	deadline      atomic.Pointer[time.Time]
+	expiry        *time.Timer
+	tenure        atomic.Pointer[driver.Tenure]
+}
+
+func (m *Member) newHold(l Lease, deadline time.Time) *hold {
+	h := &hold{Lease: l, member: m}
+	h.owned, h.disown = context.WithCancelCause(context.Background())
+	h.wanted, h.unwant = context.WithCancel(h.owned)
+	h.deadline.Store(&deadline)
+	h.expiry = time.AfterFunc(time.Until(deadline), func() { h.lose(errExpired) })
+	m.openers.Go(h.offer)
+	return h
+}
+
+func (h *hold) renew(deadline time.Time) {
+	if h.check() == nil {
+		h.deadline.Store(&deadline)
+		h.expiry.Reset(time.Until(deadline))
+	}
+}
+
+// check reads the clock, because a process that was paused can get here ahead of its timer.
+func (h *hold) check() error {
+	if time.Until(*h.deadline.Load()) <= 0 {
+		h.lose(errExpired)
+	}
+	return context.Cause(h.owned)
+}
+
+func (h *hold) lose(cause error) {
+	h.disown(cause)
+	if t := h.tenure.Load(); t != nil {
+		t.Lose(context.Cause(h.owned))
+	}
+}
+
+func (h *hold) revoke() {
+	h.unwant()
+	if t := h.tenure.Load(); t != nil {
+		t.Revoke()
+	}
+}
+
+// offer opens the lane and passes it to Accept, or closes it if it is no longer wanted.
+func (h *hold) offer() {
+	m := h.member
+	ctx, cancel := context.WithCancel(h.wanted)
+	defer cancel()
+	defer context.AfterFunc(m.life, cancel)()
+
+	inner, err := m.cfg.Open(ctx, h.Lease)
+	if err != nil {
+		if ctx.Err() == nil {
+			m.end(fmt.Errorf("open shard %d: %w", h.Shard, err))
+		}
+		h.drop()
+		return
+	}
+	h.tenure.Store(inner.Tenure())
+	plain := &lane{Lane: inner, hold: h}
+	var l driver.Lane = plain
+	if e, ok := inner.(driver.Extender); ok {
+		l = extendingLane{plain, e}
+	}
+	if h.wanted.Err() == nil {
+		select {
+		case m.lanes <- l:
+			return
+		case <-ctx.Done():
+		}
+	}
+	if err := h.check(); err != nil {
+		h.lose(err)
+	}
+	closing, done := context.WithTimeout(context.Background(), m.cfg.Lease/2)
+	defer done()
+	_ = l.Close(closing, nil) // Nothing was handled, and the next owner recovers any prefetch.
+}
+
+// drop leaves the lease without a lane, which has the member release it.
+func (h *hold) drop() {
+	m := h.member
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	h.expiry.Stop()
+	h.disown(errClosed)
+	if m.holds[h.Shard] == h {
+		m.holds[h.Shard] = nil
+	}
+	m.poke()
+}
+
+type lane struct {
+	driver.Lane
+	hold *hold
+}
+
+type extendingLane struct {
+	*lane
+	driver.Extender
+}
+
+func (l *lane) Fetch(ctx context.Context, dst []driver.Delivery, maxBytes int) (int, error) {
+	n, err := l.Lane.Fetch(ctx, dst, maxBytes)
+	if lost := l.hold.check(); lost != nil {
+		return n, lost
+	}
+	return n, err
+}
+
+func (l *lane) Close(ctx context.Context, unfinished []driver.Receipt) error {
+	defer l.hold.drop()
+	_ = l.hold.check() // The lane reads the result from its Tenure.
+	return l.Lane.Close(ctx, unfinished)
+}
