@@ -1,0 +1,66 @@
+package servers
+
+import (
+	"context"
+	"fmt"
+	"path/filepath"
+
+	"github.com/nats-io/nats-server/v2/server"
+
+	"github.com/ferry/ferry/testkit/natstest"
+)
+
+// NATS is nats-server with JetStream, at the version in go.mod. Its stand-in is
+// the same server in-process, which differs only in that Kill is a clean stop.
+// Config lines are in its configuration file's syntax.
+var NATS = &Kind{
+	Name: "nats", Product: "nats-server", Version: server.VERSION, StandInName: "embedded nats-server",
+	source:    source{name: "nats-server", goPackage: "github.com/nats-io/nats-server/v2"},
+	secures:   true,
+	configure: configureNATS,
+	standIn:   startEmbeddedNATS,
+}
+
+func configureNATS(_ context.Context, s *Server) (program, error) {
+	return program{
+		args: []string{filepath.Join(s.home, "nats-server"), "--config", "nats.conf"},
+		// The port opens only after JetStream has recovered its streams.
+		ready: func(ctx context.Context) error { return probeTCP(ctx, s.listenPort, "", "INFO ") },
+	}, writeNATSConfig(s)
+}
+
+func writeNATSConfig(s *Server) error {
+	s.URL = s.url("nats", s.Addr, "")
+	config := []string{
+		"listen: " + loopback(s.listenPort),
+		fmt.Sprintf("jetstream { store_dir: %q }", s.path("data")),
+	}
+	if s.opts.Secure {
+		s.TLSAddr = s.Addr
+		config = append(config, fmt.Sprintf("tls { cert_file: %q, key_file: %q, ca_file: %q, verify: %t, timeout: 30 }",
+			s.path(serverCertFile), s.path(serverKeyFile), s.CAFile, s.opts.ClientCert))
+	}
+	if s.User != "" {
+		config = append(config, fmt.Sprintf("authorization { user: %q, password: %q, timeout: 30 }", s.User, s.Password))
+	}
+	return s.writeConfig("nats.conf", config)
+}
+
+func startEmbeddedNATS(s *Server) (embedded, error) {
+	if err := writeNATSConfig(s); err != nil {
+		return nil, err
+	}
+	if _, err := server.ProcessConfigFile(s.path("nats.conf")); err != nil {
+		return nil, err
+	}
+	nats, err := natstest.New(func(opts *server.Options) {
+		// A server keeps pointers into its options, so each start parses afresh.
+		opts.StoreDir = ""
+		_ = opts.ProcessConfigFile(s.path("nats.conf")) // checked above
+	})
+	if err != nil {
+		return nil, err
+	}
+	s.onClose(func() { nats.Close() })
+	return nats, nil
+}
