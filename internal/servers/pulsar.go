@@ -49,7 +49,8 @@ func configurePulsar(_ context.Context, s *Server) (program, error) {
 		"listeningInterface=lo",
 		"diskUsageThreshold=0.999",
 		"diskUsageWarnThreshold=0.998",
-		"loadBalancerEnabled=false", // on a busy machine it would unload topics from the only broker
+		"loadBalancerEnabled=false",  // on a busy machine it would unload topics from the only broker
+		"keepAliveIntervalSeconds=4", // so that a silent consumer is dropped within a test's patience
 	}
 	if s.opts.Proxy {
 		config = append(config, "advertisedListeners=proxy:pulsar://"+s.Addr, "internalListenerName=proxy")
