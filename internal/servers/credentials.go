@@ -15,7 +15,7 @@ import (
 	"time"
 )
 
-const secureUser = "ferry"
+const userName = "ferry"
 
 // The server's own files, in its directory.
 const (
@@ -35,7 +35,7 @@ func (s *Server) TLSConfig() *tls.Config {
 // issueCredentials makes a CA, both certificates and a password for this server alone.
 func (s *Server) issueCredentials() error {
 	if !s.opts.NoPassword {
-		s.User, s.Password = secureUser, rand.Text()
+		s.User, s.Password = userName, rand.Text()
 	}
 	ca, err := issue(nil, &x509.Certificate{
 		Subject: pkix.Name{CommonName: "Ferry test CA"},
@@ -53,7 +53,7 @@ func (s *Server) issueCredentials() error {
 		return err
 	}
 	client, err := issue(ca, &x509.Certificate{
-		Subject:  pkix.Name{CommonName: secureUser},
+		Subject:  pkix.Name{CommonName: userName},
 		KeyUsage: x509.KeyUsageDigitalSignature, ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth},
 	})
 	if err != nil {

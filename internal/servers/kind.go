@@ -1,6 +1,6 @@
-// Package servers obtains and runs the brokers that Ferry is tested against,
-// on loopback and without Docker. Tests call [Shared] or [Private]; the command
-// internal/cmd/servers calls [Kind.Obtain] and [Launch].
+// Package servers obtains and runs the brokers and databases that Ferry is
+// tested against, on loopback and without Docker. Tests call [Shared] or [Private];
+// the command internal/cmd/servers calls [Kind.Obtain] and [Launch].
 package servers
 
 import (
@@ -22,8 +22,9 @@ type Kind struct {
 	Version     string
 	StandInName string // empty if tests skip without the real server
 
-	source  source
-	secures bool // it honours Options.Secure
+	source       source
+	secures      bool // it honours Options.Secure
+	unprivileged bool // it refuses to run as root
 
 	// configure picks ports, writes configuration into s.dir and fills in URL,
 	// Addr and the like. It runs once; the program it returns runs at each start.
@@ -35,7 +36,7 @@ type Kind struct {
 }
 
 // All lists every kind.
-func All() []*Kind { return []*Kind{Kafka, NATS, Rabbit, Pulsar, Redis, SQS, SNS} }
+func All() []*Kind { return []*Kind{Kafka, NATS, Rabbit, Pulsar, Redis, SQS, SNS, Postgres, MySQL} }
 
 func (k *Kind) String() string { return k.Name }
 

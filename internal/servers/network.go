@@ -52,20 +52,25 @@ func (s *Server) reserve(port int) error {
 
 // probeTCP sends request to a port and checks how the answer starts.
 func probeTCP(ctx context.Context, port int, request, want string) error {
-	conn, err := new(net.Dialer).DialContext(ctx, "tcp", loopback(port))
-	if err != nil {
-		return err
-	}
-	defer conn.Close()
-	defer context.AfterFunc(ctx, func() { conn.Close() })()
-	if _, err := io.WriteString(conn, request); err != nil {
-		return err
-	}
-	got, err := bufio.NewReader(conn).Peek(len(want))
+	got, err := ask(ctx, port, request, len(want))
 	if err == nil && string(got) != want {
 		err = fmt.Errorf("port %d answered %q, not %q", port, got, want)
 	}
 	return err
+}
+
+// ask sends request to a port and returns the first n bytes of the answer.
+func ask(ctx context.Context, port int, request string, n int) ([]byte, error) {
+	conn, err := new(net.Dialer).DialContext(ctx, "tcp", loopback(port))
+	if err != nil {
+		return nil, err
+	}
+	defer conn.Close()
+	defer context.AfterFunc(ctx, func() { conn.Close() })()
+	if _, err := io.WriteString(conn, request); err != nil {
+		return nil, err
+	}
+	return bufio.NewReader(conn).Peek(n)
 }
 
 // probeHTTP expects 200. It posts form if there is one, and gets otherwise.

@@ -60,8 +60,12 @@ func (k *Kind) obtain(ctx context.Context) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	dir := filepath.Join(cache, k.source.name+"-"+k.Version)
-	return dir, installOnce(ctx, dir, func() error { return k.source.install(ctx, dir, k.Version) })
+	parent := cache
+	if k.dropsRoot() && !openToAll(cache) {
+		parent = systemCache
+	}
+	dir := filepath.Join(parent, k.source.name+"-"+k.Version)
+	return dir, installOnce(ctx, dir, func() error { return k.source.install(ctx, cache, dir, k.Version) })
 }
 
 // installOnce fills dir in place and then marks it complete. Renaming a
@@ -91,18 +95,18 @@ func installOnce(ctx context.Context, dir string, install func() error) error {
 	return os.WriteFile(marker, nil, 0o644)
 }
 
-func (src source) install(ctx context.Context, dir, version string) error {
+func (src source) install(ctx context.Context, cache, dir, version string) error {
 	switch {
 	case src.pom != "":
-		return installMaven(ctx, dir, version, src.pom)
+		return installMaven(ctx, cache, dir, version, src.pom)
 	case src.conda:
-		return installConda(ctx, dir, src.name+"="+version)
+		return installConda(ctx, cache, dir, src.name+"="+version)
 	default:
 		return run(ctx, exec.Command("go", "build", "-o", filepath.Join(dir, src.name), src.goPackage))
 	}
 }
 
-func installMaven(ctx context.Context, dir, version, dependencies string) error {
+func installMaven(ctx context.Context, cache, dir, version, dependencies string) error {
 	if err := need("mvn", "Maven (Debian: apt-get install maven)"); err != nil {
 		return err
 	}
@@ -113,7 +117,7 @@ func installMaven(ctx context.Context, dir, version, dependencies string) error 
 		return err
 	}
 	// Maven's local repository is not safe for two writers.
-	unlock, err := lock(ctx, filepath.Join(filepath.Dir(dir), "maven.lock"))
+	unlock, err := lock(ctx, filepath.Join(cache, "maven.lock"))
 	if err != nil {
 		return err
 	}
@@ -126,11 +130,11 @@ func installMaven(ctx context.Context, dir, version, dependencies string) error 
 	return run(ctx, cmd)
 }
 
-func installConda(ctx context.Context, dir, spec string) error {
+func installConda(ctx context.Context, cache, dir, spec string) error {
 	if err := need("micromamba", "micromamba (https://mamba.readthedocs.io)"); err != nil {
 		return err
 	}
-	root := filepath.Join(filepath.Dir(dir), "mamba")
+	root := filepath.Join(cache, "mamba")
 	unlock, err := lock(ctx, root+".lock")
 	if err != nil {
 		return err
@@ -139,6 +143,9 @@ func installConda(ctx context.Context, dir, spec string) error {
 	return run(ctx, exec.Command("micromamba", "create", "--quiet", "--yes", "--root-prefix", root,
 		"--prefix", filepath.Join(dir, "env"), "--override-channels", "--channel", "conda-forge", spec))
 }
+
+// condaBin returns the path of a program in an installation from conda-forge.
+func condaBin(home, name string) string { return filepath.Join(home, "env", "bin", name) }
 
 func need(tool, install string) error {
 	if _, err := exec.LookPath(tool); err != nil {

@@ -2,6 +2,7 @@ package servers
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"fmt"
 	"io"
@@ -43,6 +44,8 @@ func (w *watchdog) dismiss() {
 // A process is a child that, with its descendants, cannot outlive this process.
 type process struct {
 	guard  *watchdog
+	cmd    *exec.Cmd
+	crash  syscall.Signal // see program
 	exited chan struct{}
 	err    error // valid once exited is closed
 }
@@ -52,13 +55,14 @@ func spawn(cmd *exec.Cmd) (*process, error) {
 	if err != nil {
 		return nil, err
 	}
-	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pgid: guard.shell.Process.Pid}
+	cmd.SysProcAttr = cmp.Or(cmd.SysProcAttr, &syscall.SysProcAttr{})
+	cmd.SysProcAttr.Setpgid, cmd.SysProcAttr.Pgid = true, guard.shell.Process.Pid
 	cmd.WaitDelay = 5 * time.Second
 	if err := cmd.Start(); err != nil {
 		guard.dismiss()
 		return nil, err
 	}
-	p := &process{guard: guard, exited: make(chan struct{})}
+	p := &process{guard: guard, cmd: cmd, exited: make(chan struct{})}
 	go func() {
 		p.err = cmd.Wait()
 		close(p.exited)
@@ -68,6 +72,12 @@ func spawn(cmd *exec.Cmd) (*process, error) {
 
 // kill sends SIGKILL and waits. Call it once, even if the process has exited.
 func (p *process) kill() {
+	if p.crash != 0 && p.cmd.Process.Signal(p.crash) == nil {
+		select {
+		case <-p.exited:
+		case <-time.After(20 * time.Second):
+		}
+	}
 	p.guard.dismiss()
 	<-p.exited
 }

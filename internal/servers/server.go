@@ -12,6 +12,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"syscall"
 	"testing"
 	"time"
 
@@ -30,7 +31,8 @@ type Options struct {
 	// Secure adds a TLS listener at TLSAddr, and demands User and Password on
 	// Addr and TLSAddr alike. Kafka takes them by SASL PLAIN, SCRAM-SHA-256 and
 	// SCRAM-SHA-512, or takes OAuthToken; Pulsar's Password is a token. NATS has
-	// one listener, so its Addr speaks only TLS. The AWS emulators refuse Secure.
+	// one listener, so its Addr speaks only TLS. The AWS emulators and the
+	// databases refuse Secure.
 	Secure bool
 	// ClientCert makes a Secure server's TLS listener demand CertFile and KeyFile.
 	ClientCert bool
@@ -46,9 +48,9 @@ type Options struct {
 	Benchmark bool
 }
 
-// A Server is a running broker. Its fields never change.
+// A Server is a running broker or database. Its fields never change.
 type Server struct {
-	URL      string // as broker.Open takes it, with User and Password if there are any
+	URL      string // as broker.Open takes it, or a database's; with User and Password if there are any
 	Addr     string // host:port
 	AdminURL string // RabbitMQ's management API, with credentials, or Pulsar's HTTP service
 	StandIn  bool   // in-process rather than the real server
@@ -83,6 +85,7 @@ type Server struct {
 type program struct {
 	args, env []string
 	ready     func(context.Context) error // nil once it serves requests
+	crash     syscall.Signal              // if set, Kill tries it before SIGKILL
 }
 
 // embedded is what natstest and kafkatest have in common.
@@ -130,6 +133,9 @@ func (s *Server) prepare() (err error) {
 		return err
 	}
 	s.onClose(func() { os.RemoveAll(s.dir) })
+	if err := s.handOver(s.dir); err != nil {
+		return err
+	}
 	// For a test that panics or times out. The pause lets the server die first.
 	janitor, err := newWatchdog(`sleep 2; rm -rf -- "$1"`, s.dir)
 	if err != nil {
@@ -153,8 +159,9 @@ func (s *Server) prepare() (err error) {
 
 func (s *Server) onClose(release func()) { s.releases = append(s.releases, release) }
 
-// Kill ends a private server with SIGKILL and waits until it is gone. A
-// stand-in is shut down cleanly instead. It is harmless twice.
+// Kill crashes a private server, with SIGKILL or PostgreSQL's immediate
+// shutdown, and waits until it is gone. A stand-in is shut down cleanly
+// instead. It is harmless twice.
 func (s *Server) Kill() {
 	if !s.controllable("Kill") {
 		return
@@ -261,6 +268,7 @@ func (s *Server) startProgram(ctx context.Context, prog program) (*process, erro
 	if err != nil {
 		return nil, err
 	}
+	p.crash = prog.crash
 	if err := awaitReady(ctx, p, prog.ready); err != nil {
 		p.kill()
 		return nil, fmt.Errorf("%w; its log ends:\n%s", err, tail(s.Log()))
@@ -292,6 +300,10 @@ func awaitReady(ctx context.Context, p *process, ready func(context.Context) err
 func (s *Server) command(prog program) *exec.Cmd {
 	cmd := exec.Command(prog.args[0], prog.args[1:]...)
 	cmd.Dir, cmd.Env = s.dir, append(os.Environ(), prog.env...)
+	if s.kind.dropsRoot() {
+		cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: nobody, Gid: nobody}}
+		cmd.Env = append(cmd.Env, "HOME="+s.dir)
+	}
 	return cmd
 }
 
@@ -299,8 +311,15 @@ func (s *Server) path(name string) string { return filepath.Join(s.dir, name) }
 
 // writeConfig writes the defaults followed by Options.Config.
 func (s *Server) writeConfig(name string, defaults []string) error {
-	text := strings.Join(slices.Concat(defaults, s.opts.Config), "\n") + "\n"
-	return os.WriteFile(s.path(name), []byte(text), 0o600)
+	return s.writeFile(name, strings.Join(slices.Concat(defaults, s.opts.Config), "\n")+"\n")
+}
+
+// writeFile writes a file that only the server can read.
+func (s *Server) writeFile(name, text string) error {
+	if err := os.WriteFile(s.path(name), []byte(text), 0o600); err != nil {
+		return err
+	}
+	return s.handOver(s.path(name))
 }
 
 // url builds a URL that carries the server's user, if it has one.

@@ -80,6 +80,27 @@ func Private(t testing.TB, k *Kind, opts Options) *Server {
 	return s
 }
 
+// Tool returns the path of a program that comes with a kind from conda-forge,
+// such as PostgreSQL's pg_dump, at the version of the real server. It skips the
+// test where [Private] would not run that server.
+func Tool(t testing.TB, k *Kind, name string) string {
+	t.Helper()
+	if !k.realAllowed() {
+		t.Skipf("needs %s's %s: run make test, or set %s=real", k.Product, name, RealVar)
+	}
+	home, err := k.Obtain(context.Background())
+	if err != nil && !Required() {
+		t.Skip(err)
+	}
+	if err == nil {
+		_, err = os.Stat(condaBin(home, name))
+	}
+	if err != nil {
+		t.Fatalf("servers: %v", err)
+	}
+	return condaBin(home, name)
+}
+
 func (s *Server) startReal(t testing.TB) {
 	t.Helper()
 	logUse(t, s.kind, UsePrivate)
