@@ -167,7 +167,7 @@ func (r *report) summarize(f *fleet) {
 	if len(r.failed) > 0 {
 		fmt.Fprintf(r.out, "\nFailed:\n  %s\n", strings.Join(r.failed, "\n  "))
 	}
-	fmt.Fprintf(r.out, "\n%d tests passed, %d failed, %d skipped\n", r.outcomes["pass"], len(r.failed), r.outcomes["skip"])
+	fmt.Fprintf(r.out, "\ntests: %d passed, %d failed, %d skipped\n", r.outcomes["pass"], len(r.failed), r.outcomes["skip"])
 }
 
 func (m *member) describe() string {

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"runtime"
 	"slices"
 	"sync"
 	"syscall"
@@ -41,8 +42,13 @@ func test(ctx context.Context, f *fleet, packages, goFlags []string) error {
 		progress("going on with stand-ins and skips: %v", problems)
 	}
 
-	// make vet covers what -vet=off leaves out.
-	cmd := goCommand(ctx, slices.Concat([]string{"test", "-json", "-race", "-count=1", "-vet=off", "-timeout=15m"}, packages, goFlags))
+	cmd := goCommand(ctx, slices.Concat([]string{
+		"test", "-json", "-race", "-count=1", "-timeout=15m",
+		"-vet=off", // make vet covers it
+		// Tests mostly wait for servers, so more run at once than a small machine has cores.
+		fmt.Sprintf("-p=%d", max(4, runtime.GOMAXPROCS(0))),
+		fmt.Sprintf("-parallel=%d", max(8, runtime.GOMAXPROCS(0))),
+	}, packages, goFlags))
 	cmd.Env = slices.Concat(cmd.Env, f.env(), []string{"AWS_EC2_METADATA_DISABLED=true"})
 	results := newReport(os.Stdout, slices.Contains(goFlags, "-v"))
 	events, err := cmd.StdoutPipe()
@@ -65,7 +71,9 @@ func test(ctx context.Context, f *fleet, packages, goFlags []string) error {
 func compile(ctx context.Context, packages []string, race bool) error {
 	progress("compiling the tests")
 	list := []string{"list", fmt.Sprintf("-race=%t", race), "-export", "-deps", "-test", "-f", `{{""}}`}
-	if err := goCommand(ctx, append(list, packages...)).Run(); err != nil {
+	cmd := goCommand(ctx, append(list, packages...))
+	cmd.Env = append([]string{"GOGC=300"}, cmd.Env...) // the compiler trades memory for time, unless the user has set it
+	if err := cmd.Run(); err != nil {
 		return fmt.Errorf("compiling the tests: %w", err)
 	}
 	return nil
