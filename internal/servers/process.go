@@ -50,19 +50,42 @@ type process struct {
 	err    error // valid once exited is closed
 }
 
-func spawn(cmd *exec.Cmd) (*process, error) {
-	guard, err := newWatchdog("kill -KILL 0")
+// Guard puts cmd, which has not started, in a new process group that is killed
+// when this process dies or calls end. The group's id is cmd.SysProcAttr.Pgid.
+func Guard(cmd *exec.Cmd) (end func(), err error) {
+	guard, err := watch(cmd, 0)
+	if err != nil {
+		return nil, err
+	}
+	return guard.dismiss, nil
+}
+
+// watch puts cmd in the group of a watchdog that kills it, trying crash first if that is set.
+func watch(cmd *exec.Cmd, crash syscall.Signal) (*watchdog, error) {
+	script := "kill -KILL 0"
+	if crash != 0 {
+		script = fmt.Sprintf("trap '' %[1]d; kill -%[1]d 0; sleep 1; %s", crash, script)
+	}
+	guard, err := newWatchdog(script)
 	if err != nil {
 		return nil, err
 	}
 	cmd.SysProcAttr = cmp.Or(cmd.SysProcAttr, &syscall.SysProcAttr{})
 	cmd.SysProcAttr.Setpgid, cmd.SysProcAttr.Pgid = true, guard.shell.Process.Pid
+	return guard, nil
+}
+
+func spawn(cmd *exec.Cmd, crash syscall.Signal) (*process, error) {
+	guard, err := watch(cmd, crash)
+	if err != nil {
+		return nil, err
+	}
 	cmd.WaitDelay = 5 * time.Second
 	if err := cmd.Start(); err != nil {
 		guard.dismiss()
 		return nil, err
 	}
-	p := &process{guard: guard, cmd: cmd, exited: make(chan struct{})}
+	p := &process{guard: guard, cmd: cmd, crash: crash, exited: make(chan struct{})}
 	go func() {
 		p.err = cmd.Wait()
 		close(p.exited)
@@ -86,7 +109,7 @@ func (p *process) kill() {
 func output(ctx context.Context, cmd *exec.Cmd) (string, error) {
 	var out bytes.Buffer
 	cmd.Stdout, cmd.Stderr = &out, &out
-	p, err := spawn(cmd)
+	p, err := spawn(cmd, 0)
 	if err != nil {
 		return "", err
 	}

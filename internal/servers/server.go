@@ -264,11 +264,10 @@ func (s *Server) startProgram(ctx context.Context, prog program) (*process, erro
 	defer log.Close()
 	cmd := s.command(prog)
 	cmd.Stdout, cmd.Stderr = log, log
-	p, err := spawn(cmd)
+	p, err := spawn(cmd, prog.crash)
 	if err != nil {
 		return nil, err
 	}
-	p.crash = prog.crash
 	if err := awaitReady(ctx, p, prog.ready); err != nil {
 		p.kill()
 		return nil, fmt.Errorf("%w; its log ends:\n%s", err, tail(s.Log()))

@@ -115,7 +115,7 @@ func TestDescendantsDoNotOutliveTheirOwner(t *testing.T) {
 		defer alive.Close()
 		cmd := exec.Command("/bin/sh", "-c", "sleep 600 & echo started; wait")
 		cmd.Stdout = inherited
-		p, err := spawn(cmd)
+		p, err := spawn(cmd, 0)
 		inherited.Close()
 		if err = errors.Join(err, alive.SetReadDeadline(time.Now().Add(time.Minute))); err != nil {
 			t.Fatal(err)
