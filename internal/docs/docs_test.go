@@ -1,5 +1,3 @@
-// Package docs_test keeps the manual true to the code: its Go is code that
-// compiles, and its links lead somewhere.
 package docs_test
 
 import (

@@ -1,4 +1,3 @@
-// Package layout_test checks what a program links by importing a part of Ferry.
 package layout_test
 
 import (
