@@ -1,0 +1,185 @@
+package send
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/broker/internal/backoff"
+)
+
+// wake finds a flusher for the ready queue. The lock is held.
+func (p *Pipeline) wake() {
+	switch {
+	case p.ready.head == nil:
+	case p.idle > 0:
+		p.work.Signal()
+	case p.flushers < p.traits.MaxSends:
+		p.flushers++
+		p.wg.Go((&flusher{Pipeline: p}).run)
+	}
+}
+
+// A flusher makes one Send at a time. What arrives meanwhile forms the next batch.
+type flusher struct {
+	*Pipeline
+	batch   []*entry // each chain's entries stand together
+	records []driver.Record
+	outages int // Sends in a row that found the broker unavailable
+}
+
+func (f *flusher) run() {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for {
+		for f.ready.head == nil {
+			if f.ctx.Err() != nil {
+				f.flushers--
+				return
+			}
+			f.idle++
+			f.work.Wait()
+			f.idle--
+		}
+		f.take()
+		if len(f.batch) > 0 {
+			f.wake()
+			f.flush()
+		}
+		f.announce()
+	}
+}
+
+// take moves ready entries into the batch: whole chains if a failure can only
+// leave a prefix, and otherwise their heads.
+func (f *flusher) take() {
+	now, bytes := time.Now(), 0
+	closed := f.ctx.Err() != nil
+	room := func() bool { return len(f.batch) < f.traits.MaxBatch && bytes < maxBatchBytes }
+	for f.ready.head != nil && room() {
+		e := f.ready.pop()
+		switch {
+		case closed || (e.call != nil && e.call.abandoned):
+			f.failChain(e, Rejected(ErrClosed)) // an abandoned caller has its results already
+			continue
+		case f.patience(e.since, now) <= 0:
+			f.failChain(e, f.gaveUp(e))
+			continue
+		}
+		for more := true; more; more = f.traits.Prefix && e != nil && room() {
+			e.state = sending
+			f.batch, f.records = append(f.batch, e), append(f.records, e.record)
+			bytes += e.size
+			e = e.successor
+		}
+	}
+}
+
+// gaveUp is the result of an entry that has waited too long.
+func (f *flusher) gaveUp(e *entry) error {
+	if e.err == nil {
+		return f.errStalled()
+	}
+	return Rejected(fmt.Errorf("gave up after %v: %w", f.timeout, e.err))
+}
+
+// flush sends the batch and settles it. The lock is held, except while it waits.
+func (f *flusher) flush() {
+	f.mu.Unlock()
+	ctx, cancel := context.WithTimeout(f.ctx, f.timeout)
+	errs := (*f.sender.Load()).Send(ctx, f.records)
+	cancel()
+	if errs != nil && len(errs) != len(f.batch) {
+		errs = driver.FailAll(len(f.batch), fmt.Errorf("the driver gave %d results for %d records", len(errs), len(f.batch)))
+	}
+	now := time.Now()
+	f.mu.Lock()
+
+	var again queue
+	for start := 0; start < len(f.batch); {
+		end := start + 1
+		for end < len(f.batch) && f.batch[end-1].successor == f.batch[end] && f.traits.Prefix {
+			end++
+		}
+		var chainErrs []error
+		if errs != nil {
+			chainErrs = errs[start:end]
+		}
+		f.settleChain(f.batch[start:end], chainErrs, now, &again)
+		start = end
+	}
+	clear(f.batch)
+	clear(f.records)
+	f.batch, f.records = f.batch[:0], f.records[:0]
+
+	if again.head == nil {
+		f.outages = 0
+		return
+	}
+	f.outages++
+	f.wake()
+	f.announce()
+	f.mu.Unlock()
+	backoff.Sleep(f.ctx, backoff.Delay(f.outages, 20*time.Millisecond, time.Second))
+	f.mu.Lock()
+	for again.head != nil {
+		f.ready.push(again.pop())
+	}
+}
+
+// settleChain takes the results of consecutive entries of one key.
+func (f *flusher) settleChain(chain []*entry, errs []error, now time.Time, again *queue) {
+	var failure error
+	for i, e := range chain {
+		var err error
+		if errs != nil {
+			err = errs[i]
+		}
+		switch {
+		case err == nil:
+			f.progress = now
+		case failure == nil && errors.Is(err, driver.ErrUnavailable) && allRejected(errs[i:]):
+			for _, unsent := range chain[i:] {
+				unsent.state = queued
+			}
+			e.err = err
+			again.push(e)
+			return
+		case errors.Is(err, driver.ErrNotFound):
+			f.gone.Store(true)
+		}
+		result := classify(err)
+		if failure != nil && driver.Rejected(err) {
+			result = behind(failure)
+		}
+		if failure == nil {
+			failure = result
+		}
+		f.settle(e, result)
+	}
+	switch next := chain[len(chain)-1].successor; {
+	case next == nil:
+	case failure != nil:
+		f.failChain(next, behind(failure))
+	default:
+		f.ready.push(next)
+	}
+}
+
+func allRejected(errs []error) bool {
+	for _, err := range errs {
+		if !driver.Rejected(err) {
+			return false
+		}
+	}
+	return true
+}
+
+// failChain gives an unsent entry and all behind it the same result.
+func (f *flusher) failChain(e *entry, result error) {
+	for ; e != nil; e = e.successor {
+		f.settle(e, result)
+	}
+}

@@ -1,0 +1,210 @@
+// Package send feeds a driver's Sender: it batches concurrent callers, keeps
+// each key in order, waits out short outages and bounds what is queued.
+package send
+
+import (
+	"cmp"
+	"context"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/ferry/ferry/broker/driver"
+)
+
+const (
+	// DefaultTimeout is how long a record waits on a broker that confirms nothing.
+	DefaultTimeout = 30 * time.Second
+
+	// The bounds on what is queued, for waiting and asynchronous callers apart.
+	maxQueued      = 16384
+	maxQueuedBytes = 32 << 20
+
+	maxBatchBytes = 8 << 20
+)
+
+type state uint8
+
+const (
+	queued state = iota
+	sending
+	settled
+)
+
+// An entry is one record on its way. Entries of one key form a chain, of which
+// only the head is ever in the ready queue.
+type entry struct {
+	record driver.Record
+	size   int
+	since  time.Time
+	state  state
+	err    error
+
+	successor *entry // next of the same key
+	link      *entry // next in the queue that holds it
+
+	call *call       // set for a waiting caller
+	done func(error) // set for an asynchronous one
+}
+
+type queue struct{ head, tail *entry }
+
+func (q *queue) push(e *entry) {
+	if q.head == nil {
+		q.head = e
+	} else {
+		q.tail.link = e
+	}
+	q.tail = e
+}
+
+func (q *queue) pop() *entry {
+	e := q.head
+	if q.head, e.link = e.link, nil; q.head == nil {
+		q.tail = nil
+	}
+	return e
+}
+
+// Pipeline is the way to one Sender. It is safe for concurrent use.
+type Pipeline struct {
+	traits  driver.Traits
+	timeout time.Duration
+	sender  atomic.Pointer[driver.Sender]
+	gone    atomic.Bool // the broker has said that the destination does not exist
+
+	ctx    context.Context // ends when Close gives up waiting
+	cancel context.CancelFunc
+	wg     sync.WaitGroup
+
+	mu             sync.Mutex
+	work           sync.Cond
+	ready          queue
+	flushers, idle int
+	progress       time.Time // of the latest confirmation
+	closed         bool
+
+	waiting, async budget
+	tails          map[string]*entry // the last asynchronous entry of each key
+	reports        queue             // asynchronous results not yet reported
+	reporting      bool
+	changed        chan struct{} // closed when room is freed; nil while nobody waits
+	unreported     int
+}
+
+// New makes a pipeline. It starts goroutines only when there is work.
+func New(sender driver.Sender, timeout time.Duration) *Pipeline {
+	p := &Pipeline{traits: sender.Traits(), timeout: timeout, tails: map[string]*entry{}}
+	p.traits.MaxBatch = cmp.Or(p.traits.MaxBatch, 1024)
+	p.traits.MaxSends = cmp.Or(p.traits.MaxSends, 4)
+	p.sender.Store(&sender)
+	p.work.L = &p.mu
+	p.ctx, p.cancel = context.WithCancel(context.Background())
+	return p
+}
+
+// Delays reports whether the broker honours Record.Delay.
+func (p *Pipeline) Delays() bool { return p.traits.Delays }
+
+// Check tells whether a record fits the broker with spare bytes left. Its error is a result.
+func (p *Pipeline) Check(r *driver.Record, spare int) error {
+	if err := (*p.sender.Load()).Check(r, spare); err != nil {
+		return Invalid(err)
+	}
+	return nil
+}
+
+// Flush waits until nothing is queued, in flight or unreported.
+func (p *Pipeline) Flush(ctx context.Context) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for p.waiting.count > 0 || p.unreported > 0 {
+		if !p.awaitChange(ctx, nil) {
+			return ctx.Err()
+		}
+	}
+	return nil
+}
+
+// Close refuses new records, sends what it can until the context ends, and fails the rest.
+func (p *Pipeline) Close(ctx context.Context) error {
+	p.mu.Lock()
+	p.closed = true
+	p.announce()
+	p.mu.Unlock()
+	err := p.Flush(ctx)
+	p.cancel()
+	p.mu.Lock()
+	p.work.Broadcast()
+	p.mu.Unlock()
+	if err == nil { // otherwise they end as soon as the driver and the callbacks return
+		p.wg.Wait()
+	}
+	return err
+}
+
+// awaitChange releases the lock until room is freed or timeout fires. It reports
+// false if the context ended.
+func (p *Pipeline) awaitChange(ctx context.Context, timeout <-chan time.Time) bool {
+	if p.changed == nil {
+		p.changed = make(chan struct{})
+	}
+	changed := p.changed
+	p.mu.Unlock()
+	defer p.mu.Lock()
+	select {
+	case <-changed:
+	case <-timeout:
+	case <-ctx.Done():
+		return false
+	}
+	return true
+}
+
+func (p *Pipeline) announce() {
+	if p.changed != nil {
+		close(p.changed)
+		p.changed = nil
+	}
+}
+
+// A budget counts queued entries against the bounds.
+type budget struct{ count, bytes int }
+
+func (b *budget) add(e *entry)    { b.count++; b.bytes += e.size }
+func (b *budget) remove(e *entry) { b.count--; b.bytes -= e.size }
+func (b *budget) full() bool      { return b.count >= maxQueued || b.bytes >= maxQueuedBytes }
+
+// admit waits for room, with the lock held on entry and return. Its error is a result.
+func (p *Pipeline) admit(ctx context.Context, b *budget, since time.Time) error {
+	for ctx.Err() == nil && !p.closed && b.full() {
+		left := p.patience(since, time.Now())
+		if left <= 0 {
+			return p.errStalled()
+		}
+		timer := time.NewTimer(left)
+		p.awaitChange(ctx, timer.C)
+		timer.Stop()
+	}
+	switch {
+	case p.closed:
+		return Rejected(ErrClosed)
+	case ctx.Err() != nil:
+		return Rejected(ctx.Err())
+	}
+	return nil
+}
+
+// patience is how much longer a record may wait. Any confirmation renews it, so
+// a long queue on a slow broker is not mistaken for an outage.
+func (p *Pipeline) patience(since, now time.Time) time.Duration {
+	if p.progress.After(since) {
+		since = p.progress
+	}
+	return p.timeout - now.Sub(since)
+}
+
+func (p *Pipeline) errStalled() error {
+	return Rejected(driver.Errorf(driver.ErrUnavailable,
+		"nothing was confirmed for %v: check the broker, or raise Config.PublishTimeout", p.timeout))
+}

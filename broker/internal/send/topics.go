@@ -1,0 +1,149 @@
+package send
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/broker/internal/backoff"
+	"github.com/ferry/ferry/broker/internal/wire"
+)
+
+// Topics keeps one pipeline for each topic in use.
+type Topics struct {
+	driver  driver.Driver
+	timeout time.Duration
+
+	mu      sync.RWMutex
+	open    map[driver.TopicSpec]*Pipeline
+	opening map[driver.TopicSpec]chan struct{}
+	closed  bool
+}
+
+// NewTopics makes an empty set.
+func NewTopics(d driver.Driver, timeout time.Duration) *Topics {
+	return &Topics{
+		driver: d, timeout: timeout,
+		open: map[driver.TopicSpec]*Pipeline{}, opening: map[driver.TopicSpec]chan struct{}{},
+	}
+}
+
+// Get is Open for a publisher: it waits out an outage, and its error is a result.
+func (t *Topics) Get(ctx context.Context, spec driver.TopicSpec) (*Pipeline, error) {
+	if p := t.cached(spec); p != nil {
+		return p, nil
+	}
+	if err := wire.CheckName("topic", spec.Name); err != nil {
+		return nil, Invalid(err)
+	}
+	patient, cancel := context.WithTimeout(ctx, t.timeout)
+	defer cancel()
+	for tries := 1; ; tries++ {
+		p, err := t.Open(patient, spec)
+		if err == nil {
+			return p, nil
+		}
+		if !errors.Is(err, driver.ErrUnavailable) || !backoff.Sleep(patient, backoff.Delay(tries, 20*time.Millisecond, time.Second)) {
+			if ctx.Err() != nil && !errors.Is(err, ctx.Err()) {
+				err = driver.Errorf(ctx.Err(), "%w", err)
+			}
+			return nil, Rejected(err)
+		}
+	}
+}
+
+func (t *Topics) cached(spec driver.TopicSpec) *Pipeline {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	if p := t.open[spec]; p != nil && !p.gone.Load() {
+		return p
+	}
+	return nil
+}
+
+// Open returns a topic's pipeline, asking the driver only if the topic is new
+// here or has since gone missing. Concurrent callers take turns.
+func (t *Topics) Open(ctx context.Context, spec driver.TopicSpec) (*Pipeline, error) {
+	release, err := t.takeTurn(ctx, spec)
+	if err != nil {
+		return nil, err
+	}
+	defer release()
+	if p := t.cached(spec); p != nil {
+		return p, nil
+	}
+	sender, err := t.driver.Topic(ctx, spec)
+	if err != nil {
+		return nil, err
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	p := t.open[spec]
+	switch {
+	case t.closed:
+		return nil, ErrClosed
+	case p == nil:
+		p = New(sender, t.timeout)
+		t.open[spec] = p
+	default:
+		p.sender.Store(&sender)
+		p.gone.Store(false)
+	}
+	return p, nil
+}
+
+func (t *Topics) takeTurn(ctx context.Context, spec driver.TopicSpec) (release func(), err error) {
+	for {
+		t.mu.Lock()
+		busy, closed := t.opening[spec], t.closed
+		if busy == nil && !closed {
+			turn := make(chan struct{})
+			t.opening[spec] = turn
+			t.mu.Unlock()
+			return func() {
+				t.mu.Lock()
+				defer t.mu.Unlock()
+				delete(t.opening, spec)
+				close(turn)
+			}, nil
+		}
+		t.mu.Unlock()
+		if closed {
+			return nil, ErrClosed
+		}
+		select {
+		case <-busy:
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		}
+	}
+}
+
+// Flush flushes every pipeline.
+func (t *Topics) Flush(ctx context.Context) error {
+	return t.each(func(p *Pipeline) error { return p.Flush(ctx) })
+}
+
+// Close closes every pipeline, and opens no more.
+func (t *Topics) Close(ctx context.Context) error {
+	t.mu.Lock()
+	t.closed = true
+	t.mu.Unlock()
+	return t.each(func(p *Pipeline) error { return p.Close(ctx) })
+}
+
+func (t *Topics) each(do func(*Pipeline) error) (first error) {
+	t.mu.RLock()
+	pipelines := slices.Collect(maps.Values(t.open))
+	t.mu.RUnlock()
+	for _, p := range pipelines {
+		if err := do(p); first == nil {
+			first = err
+		}
+	}
+	return first
+}

@@ -1,0 +1,70 @@
+package wire
+
+import (
+	"bytes"
+	"cmp"
+	"fmt"
+	"time"
+
+	"github.com/ferry/ferry/broker/driver"
+)
+
+// MaxHeaders is the most headers that a published message may have.
+const MaxHeaders = 4096
+
+// Validate reports what no broker could carry.
+func Validate(e *Envelope) error {
+	if len(e.Headers) > MaxHeaders {
+		return driver.Errorf(driver.ErrTooLarge, "the message has %d headers and the limit is %d: move some into the body",
+			len(e.Headers), MaxHeaders)
+	}
+	if e.Type == untyped {
+		return fmt.Errorf("the Type %q is reserved: leave Type empty or choose another", untyped)
+	}
+	for _, t := range [...]time.Time{e.Time, e.DeliverAt, e.ExpiresAt} {
+		if t.IsZero() {
+			continue
+		}
+		if year := t.UTC().Year(); year < 0 || year > 9999 {
+			return fmt.Errorf("a time in the year %d cannot be written: use the years 0 to 9999", year)
+		}
+	}
+	return CheckRoute(e.Route)
+}
+
+// Encode makes the record of a valid envelope. It shares no memory that the caller could change.
+func (l *Layout) Encode(e *Envelope) driver.Record {
+	values := [len(attributes)]string{
+		specField: "1.0", idField: e.ID, sourceField: e.Source, typeField: cmp.Or(e.Type, untyped),
+		timeField: formatTime(e.Time), versionField: e.Version, routeField: e.Route,
+		deliverAtField: formatTime(e.DeliverAt), expiresField: formatTime(e.ExpiresAt),
+		correlationField: e.CorrelationID, causationField: e.CausationID, idempotencyField: e.IdempotencyKey,
+		contentTypeField: e.ContentType,
+	}
+	if !l.binding.NativeKey {
+		values[keyField] = e.Key
+	}
+	count := len(e.Headers) + 1
+	for _, v := range &values {
+		if v != "" {
+			count++
+		}
+	}
+	headers := make([]driver.Header, 0, count)
+	for f, v := range &values {
+		if v != "" {
+			headers = append(headers, driver.Header{Name: l.names[f], Value: v})
+		}
+	}
+	if e.Body == nil && !l.binding.NativeNil {
+		headers = append(headers, driver.Header{Name: nilHeader, Value: "1"})
+	}
+	distinct := len(headers)
+	for _, h := range e.Headers {
+		if needsEscape(h.Name) {
+			h.Name = escapePrefix + h.Name
+		}
+		headers = append(headers, h)
+	}
+	return driver.Record{Key: e.Key, Route: e.Route, Headers: l.fit(headers, distinct), Body: bytes.Clone(e.Body)}
+}
