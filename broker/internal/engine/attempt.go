@@ -1,0 +1,161 @@
+package engine
+
+import (
+	"context"
+	"log/slog"
+	"time"
+
+	"github.com/ferry/ferry/broker/internal/verdict"
+	"github.com/ferry/ferry/broker/internal/wire"
+)
+
+// An outcome is what the scheduler does next with an item. The zero value runs it again.
+type outcome struct {
+	finished bool
+	release  bool // leave it for the lane's next owner
+	wait     time.Duration
+	handOff  *handOff
+	pause    error
+	leaveKey bool // it is outside key order from now on
+}
+
+// attempt reads an item and, if it is due, runs the handler. No lock is held,
+// but the item's delivery and attempts belong to this worker.
+func (s *scheduler) attempt(it *item, m *Message, now time.Time) outcome {
+	cfg := s.cfg
+	cfg.Layout.Decode(cfg.Spec.Topic, &it.Delivery, &m.Received)
+	m.Raw, m.Position, m.Attempt, m.Deadline = &it.Delivery, it.Position, m.Retry.Attempts+1, now.Add(cfg.Spec.Timeout)
+	if !m.Retry.Due.IsZero() {
+		m.Position = m.Retry.Origin
+	}
+	if it.trouble != nil {
+		m.Attempt = it.trouble.attempts + 1
+	}
+	if !wire.Matches(cfg.Spec.Filter, m.Route) {
+		return outcome{finished: true}
+	}
+	if !cfg.Spec.Inspect { // a reader of dead letters sees them all, at once
+		if !m.ExpiresAt.IsZero() && !now.Before(m.ExpiresAt) {
+			s.report(&Event{Step: Expired, Message: m})
+			return outcome{finished: true}
+		}
+		if early := max(until(now, m.DeliverAt), until(now, m.Retry.Due)); early > 0 {
+			s.troubled(it, m)
+			if it.lane.tenure.Waiting {
+				return outcome{wait: early, leaveKey: true}
+			}
+			next := s.wait(it, m, early, true)
+			next.leaveKey = true
+			return next
+		}
+	}
+	if err := cfg.Handle(it.lane.ctx, m); err != nil {
+		return s.judge(it, m, err)
+	}
+	return outcome{finished: true}
+}
+
+func until(now, t time.Time) time.Duration {
+	if t.IsZero() {
+		return 0
+	}
+	return t.Sub(now)
+}
+
+// troubled gives an item its trouble, starting from what the message brought along.
+func (s *scheduler) troubled(it *item, m *Message) *trouble {
+	if it.trouble == nil {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		it.trouble = &trouble{attempts: m.Retry.Attempts, first: m.Retry.First}
+	}
+	return it.trouble
+}
+
+// judge is the retry state machine.
+func (s *scheduler) judge(it *item, m *Message, err error) outcome {
+	if it.lane.ctx.Err() != nil { // we cancelled the handler, so this is not the message's failure
+		return outcome{release: true}
+	}
+	cfg := s.cfg
+	// The handler may have changed the headers, which it was lent.
+	cfg.Layout.Decode(cfg.Spec.Topic, &it.Delivery, &m.Received)
+	v := verdict.Of(err, cfg.Retryable)
+	if v.Kind == verdict.Discard {
+		s.report(&Event{Step: Discarded, Message: m, Err: err})
+		return outcome{finished: true}
+	}
+	t := s.troubled(it, m)
+	if v.Kind == verdict.Defer {
+		const shortest = 10 * time.Millisecond // Defer has no bound, so it must not spin
+		delay := max(v.Delay, shortest)
+		s.report(&Event{Step: Deferred, Message: m, Err: err, Delay: delay})
+		return s.wait(it, m, delay, cfg.Spec.Unordered)
+	}
+	now := time.Now()
+	if t.attempts++; t.first.IsZero() {
+		t.first = now
+	}
+	if v.Kind != verdict.Permanent && t.attempts < cfg.MaxAttempts {
+		if v.Kind == verdict.Retry {
+			v.Delay = cfg.Backoff(t.attempts)
+		}
+		s.report(&Event{Step: Retried, Message: m, Err: err, Delay: v.Delay})
+		return s.wait(it, m, v.Delay, cfg.Spec.Unordered)
+	}
+	switch cfg.Exhausted {
+	case Drop:
+		s.report(&Event{Step: Discarded, Message: m, Err: err})
+		return outcome{finished: true}
+	case Pause:
+		s.report(&Event{Step: Paused, Message: m, Err: err})
+		return outcome{pause: err}
+	default:
+		f := wire.Failure{
+			Topic: cfg.Spec.Topic, Group: cfg.Spec.Name, Position: m.Position,
+			First: t.first, Last: now, Attempts: t.attempts, Error: err.Error(), Stack: verdict.Stack(err),
+		}
+		f.Cap()
+		return outcome{handOff: s.toDeadLetter(*m, f, err)}
+	}
+}
+
+// wait decides where an item spends a delay. Only one outside key order may leave.
+func (s *scheduler) wait(it *item, m *Message, delay time.Duration, mayLeave bool) outcome {
+	if private := s.cfg.Private; mayLeave && delay > LongWait && private != nil && private.Delays() && !it.trouble.inPlace {
+		state := wire.Retry{Attempts: it.trouble.attempts, First: it.trouble.first, Due: time.Now().Add(delay), Origin: m.Position}
+		return outcome{handOff: s.toPrivate(m, state, delay)}
+	}
+	return outcome{wait: delay}
+}
+
+var steps = [...]struct {
+	level slog.Level
+	text  string
+}{
+	Retried:      {slog.LevelInfo, "ferry: attempt failed; retrying"},
+	Deferred:     {slog.LevelDebug, "ferry: message deferred"},
+	Discarded:    {slog.LevelWarn, "ferry: message discarded"},
+	Expired:      {slog.LevelInfo, "ferry: message expired"},
+	DeadLettered: {slog.LevelError, "ferry: message dead-lettered"},
+	Paused:       {slog.LevelError, "ferry: subscription paused"},
+}
+
+func (s *scheduler) report(e *Event) {
+	log, step := s.consumer.log, steps[e.Step]
+	if log.Enabled(s.ctx, step.level) {
+		attrs := []slog.Attr{slog.String("id", e.Message.ID), slog.Int("attempt", e.Message.Attempt)}
+		if e.Err != nil {
+			attrs = append(attrs, slog.String("error", e.Err.Error()))
+		}
+		if e.Delay > 0 {
+			attrs = append(attrs, slog.Duration("delay", e.Delay))
+		}
+		log.LogAttrs(s.ctx, step.level, step.text, attrs...)
+	}
+	if s.cfg.Observe != nil {
+		ctx, cancel := context.WithTimeout(s.ctx, s.cfg.Spec.Timeout)
+		defer cancel()
+		s.cfg.Observe(ctx, e)
+	}
+}

@@ -1,0 +1,116 @@
+// Package engine consumes one subscription on any driver:
+//
+//	lane -> bounded buffer -> queue per key -> worker -> verdict -> settle in batches
+//
+// One mutex for each run guards the scheduler, its lanes and their items. It is
+// never held while calling a driver or user code.
+package engine
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/broker/internal/send"
+	"github.com/ferry/ferry/broker/internal/wire"
+)
+
+const (
+	// LongWait is the longest wait for which a message outside key order stays
+	// here. Longer ones wait in the broker, where the driver can delay.
+	LongWait = 5 * time.Second
+
+	// callTimeout bounds a call to the driver that has no deadline of its own.
+	callTimeout = 30 * time.Second
+	// handOffTimeout bounds one try at writing a copy. It is short, since a drain waits for it.
+	handOffTimeout = 10 * time.Second
+
+	maxFetch      = 512
+	maxFetchBytes = 4 << 20
+)
+
+// ErrDrainTimeout means that handlers, or the broker, outlasted the drain.
+var ErrDrainTimeout = errors.New("the drain timed out, so some messages may be handled again")
+
+// Action is what becomes of a message that has failed for good.
+type Action uint8
+
+// The actions.
+const (
+	Route Action = iota
+	Drop
+	Pause
+)
+
+// Config describes a consumer. Only Private, Retryable and Observe are optional.
+type Config struct {
+	Spec   driver.GroupSpec
+	Group  driver.Group
+	Layout *wire.Layout
+	// Keyed runs one message of a key at a time.
+	Keyed bool
+	// Private is the group's own way in. Without it every wait is in place.
+	Private *send.Pipeline
+
+	MaxAttempts int
+	Backoff     func(attempt int) time.Duration
+	Retryable   func(error) bool
+	Exhausted   Action
+
+	// Handle makes one attempt. It does not panic, applies the Deadline itself,
+	// and keeps no reference to the Message.
+	Handle func(ctx context.Context, m *Message) error
+	// DeadLetter returns nil once the message is safe elsewhere.
+	DeadLetter func(ctx context.Context, m *Message, f wire.Failure) error
+	Observe    func(ctx context.Context, e *Event)
+}
+
+// Message is a delivery at one attempt.
+type Message struct {
+	wire.Received
+	Raw *driver.Delivery
+	// Position is the place in the topic, even if the message has waited elsewhere since.
+	Position driver.Position
+	Attempt  int
+	Deadline time.Time
+}
+
+// Step is something other than success that the engine did with a message.
+type Step uint8
+
+// The steps.
+const (
+	Retried Step = iota + 1
+	Deferred
+	Discarded
+	Expired
+	DeadLettered
+	Paused
+)
+
+// Event reports a Step.
+type Event struct {
+	Step    Step
+	Message *Message
+	Err     error
+	Delay   time.Duration
+}
+
+// ToTopic is a Config.DeadLetter that writes to a topic.
+func ToTopic(topics *send.Topics, spec driver.TopicSpec, layout *wire.Layout) func(context.Context, *Message, wire.Failure) error {
+	return func(ctx context.Context, m *Message, f wire.Failure) error {
+		p, err := topics.Get(ctx, spec)
+		if err != nil {
+			return err
+		}
+		for {
+			record := layout.ForDeadLetter(m.Raw, &m.Received, &f)
+			if err := p.Check(&record, 0); err == nil {
+				return p.PublishOne(ctx, &record)
+			} else if !f.Shrink() {
+				return err
+			}
+		}
+	}
+}

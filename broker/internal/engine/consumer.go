@@ -1,0 +1,159 @@
+package engine
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"sync"
+	"time"
+
+	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/broker/internal/backoff"
+)
+
+// Consumer is one member of a group, across its runs and memberships.
+type Consumer struct {
+	cfg Config
+	log *slog.Logger
+
+	mu      sync.Mutex
+	sched   *scheduler    // of the current run
+	member  driver.Member // of the current membership
+	problem error         // why there is no membership
+}
+
+// New makes a consumer. The caller keeps, and later closes, the Group and Private.
+func New(cfg Config) *Consumer {
+	return &Consumer{cfg: cfg, log: cfg.Spec.Logger}
+}
+
+// Run consumes until the context ends, then drains, within Spec.Drain. It
+// returns nil if everything finished was acknowledged. Calls must not overlap.
+func (c *Consumer) Run(ctx context.Context) error {
+	s := newScheduler(context.WithoutCancel(ctx), c)
+	c.update(func() { c.sched = s })
+	defer c.update(func() { c.sched, c.problem = nil, nil })
+	defer s.stop()
+
+	result := make(chan error, 1)
+	go func() { result <- c.supervise(ctx, s) }()
+	<-ctx.Done()
+	backstop := time.NewTimer(c.cfg.Spec.Drain) // against a driver that overruns its context
+	defer backstop.Stop()
+	select {
+	case err := <-result:
+		return err
+	case <-backstop.C:
+		return fmt.Errorf("%w: the broker did not answer", ErrDrainTimeout)
+	}
+}
+
+// supervise joins, serves, and after any failure joins again.
+func (c *Consumer) supervise(ctx context.Context, s *scheduler) error {
+	const settled = 10 * time.Second // a membership this long resets the backoff
+	for failures := 1; ctx.Err() == nil; failures++ {
+		joining, cancel := context.WithTimeout(ctx, callTimeout)
+		member, err := c.cfg.Group.Join(joining)
+		cancel()
+		if err == nil {
+			began := time.Now()
+			c.update(func() { c.member, c.problem = member, nil })
+			var drainErr error
+			drainErr, err = serve(ctx, s, member)
+			c.update(func() { c.member, c.problem = nil, err })
+			if ctx.Err() != nil {
+				return drainErr
+			}
+			if time.Since(began) > settled {
+				failures = 1
+			}
+		}
+		if ctx.Err() == nil {
+			c.update(func() { c.problem = err })
+			c.log.Warn("ferry: not consuming; joining again", "error", err)
+			backoff.Sleep(ctx, backoff.Delay(failures, 50*time.Millisecond, 5*time.Second))
+		}
+	}
+	return nil
+}
+
+// serve runs one membership's lanes until the context ends or one of them fails.
+func serve(ctx context.Context, s *scheduler, member driver.Member) (drainErr, cause error) {
+	alive, fail := context.WithCancelCause(ctx)
+	defer fail(nil)
+	var (
+		lanes sync.WaitGroup
+		mu    sync.Mutex
+	)
+	for alive.Err() == nil {
+		accepted, err := member.Accept(alive)
+		if err != nil {
+			fail(err)
+			break
+		}
+		l := newLane(s, accepted, fail)
+		lanes.Go(func() {
+			err := l.run(alive)
+			switch {
+			case err == nil:
+			case ctx.Err() == nil:
+				l.log.Warn("ferry: a lane ended uncleanly, so some messages may be handled again", "error", err)
+			default:
+				mu.Lock()
+				defer mu.Unlock()
+				drainErr = errors.Join(drainErr, fmt.Errorf("%s: %w", l.tenure.Name, err))
+			}
+		})
+	}
+	if cause = context.Cause(alive); ctx.Err() == nil {
+		s.consumer.update(func() { s.consumer.problem = cause })
+	}
+	closing, cancel := context.WithDeadline(s.ctx, planDrain(s.cfg.Spec.Drain).leave)
+	defer cancel()
+	lanes.Wait()
+	if err := member.Close(closing); err != nil {
+		s.consumer.log.Warn("ferry: leaving the group", "error", err) // it delays the others, but repeats nothing
+	}
+	return drainErr, cause
+}
+
+// A drainPlan divides a drain. Handlers get most of it; the rest is kept for
+// settling what they finished.
+type drainPlan struct{ cancel, abandon, settle, leave time.Time }
+
+func planDrain(total time.Duration) drainPlan {
+	reserve := min(total/5, 2*time.Second)
+	cancel := time.Now().Add(total - reserve)
+	return drainPlan{cancel, cancel.Add(reserve / 5), cancel.Add(reserve * 8 / 10), cancel.Add(reserve * 9 / 10)}
+}
+
+func (c *Consumer) update(change func()) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	change()
+}
+
+// Health says why the consumer is not making progress. It does no I/O.
+func (c *Consumer) Health() error {
+	c.mu.Lock()
+	s, member, problem := c.sched, c.member, c.problem
+	c.mu.Unlock()
+	if s == nil {
+		return nil
+	}
+	if problem == nil && member != nil {
+		problem = member.Err()
+	}
+	return errors.Join(problem, s.health())
+}
+
+// Resume ends a pause, and gives the messages that caused it fresh attempts.
+func (c *Consumer) Resume() {
+	c.mu.Lock()
+	s := c.sched
+	c.mu.Unlock()
+	if s != nil {
+		s.resume()
+	}
+}

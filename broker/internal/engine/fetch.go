@@ -1,0 +1,111 @@
+package engine
+
+import (
+	"context"
+	"time"
+
+	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/broker/internal/wire"
+)
+
+// fetch fills the lane's window until its context ends.
+func (l *lane) fetch(ctx, settling context.Context) {
+	s := l.s
+	buffer := make([]driver.Delivery, min(l.window, maxFetch))
+	keys, sizes := make([]string, len(buffer)), make([]int, len(buffer))
+	for {
+		count, bytes := l.awaitRoom(ctx)
+		if count == 0 {
+			return
+		}
+		n, err := l.driver.Fetch(ctx, buffer[:count], bytes)
+		batch := buffer[:n]
+		if s.cfg.Spec.AtMostOnce && n > 0 {
+			if ackErr := l.ackFirst(settling, batch); ackErr != nil {
+				l.broke("acknowledging on", ackErr)
+				return
+			}
+		}
+		for i := range batch {
+			d := &batch[i]
+			if sizes[i] = wire.Size(d.Key, d.Headers, d.Body); s.cfg.Keyed {
+				keys[i] = s.cfg.Layout.Key(d)
+			}
+		}
+		now := time.Now()
+		s.mu.Lock()
+		for i := range batch {
+			s.admit(l, &batch[i], keys[i], sizes[i], now)
+		}
+		s.wake()
+		s.mu.Unlock()
+		clear(batch)
+		if err != nil {
+			if ctx.Err() == nil && !ended(l.tenure.Revoked()) {
+				l.broke("fetching from", err)
+			}
+			return
+		}
+	}
+}
+
+// ackFirst makes redelivery impossible before any handler starts.
+func (l *lane) ackFirst(ctx context.Context, batch []driver.Delivery) error {
+	receipts := make([]driver.Receipt, len(batch))
+	for i := range batch {
+		receipts[i] = batch[i].Receipt
+	}
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	return l.driver.Ack(ctx, receipts)
+}
+
+// awaitRoom returns how much to fetch, or nothing once the context has ended.
+func (l *lane) awaitRoom(ctx context.Context) (count, bytes int) {
+	for ctx.Err() == nil {
+		l.s.mu.Lock()
+		count, bytes = l.roomLeft()
+		l.wantsRoom = count == 0
+		l.s.mu.Unlock()
+		if count > 0 {
+			return count, bytes
+		}
+		select {
+		case <-l.room:
+		case <-ctx.Done():
+		}
+	}
+	return 0, 0
+}
+
+func (l *lane) offerRoom() {
+	if l.wantsRoom {
+		if count, _ := l.roomLeft(); count > 0 {
+			l.wantsRoom = false
+			signal(l.room)
+		}
+	}
+}
+
+// roomLeft is the lane's backpressure. Each lane has an even share of the bytes,
+// so that a stuck one cannot starve the rest, and an empty one may always fetch.
+func (l *lane) roomLeft() (count, bytes int) {
+	s := l.s
+	if l.draining {
+		return 0, 0
+	}
+	count = min(l.window-l.items.count, maxFetch)
+	share := max(s.cfg.Spec.WindowBytes/len(s.lanes), 1)
+	bytes = min(share-l.items.bytes, s.cfg.Spec.WindowBytes-s.bytes, maxFetchBytes)
+	switch {
+	case count <= 0 || len(l.acks) >= l.ackBound():
+		return 0, 0
+	case l.items.count == 0:
+		return count, max(bytes, 1)
+	case bytes <= 0:
+		return 0, 0
+	case l.ready > 0 && (count < min(l.window/4, maxFetch) || bytes < min(share/4, maxFetchBytes)):
+		return 0, 0 // the workers have enough for now, so wait for room worth a round trip
+	}
+	return count, bytes
+}

@@ -1,0 +1,77 @@
+package engine
+
+import (
+	"context"
+	"time"
+
+	"github.com/ferry/ferry/broker/internal/backoff"
+	"github.com/ferry/ferry/broker/internal/wire"
+)
+
+// A handOff finishes an item by writing a copy of it elsewhere. It runs beside
+// the workers, so a destination that is down holds up only the item's key.
+type handOff struct {
+	write func(ctx context.Context) error
+	// written, if set, runs after the write and before the key moves on.
+	written func()
+	// due is set for a retry, which can wait in place if the write fails. A dead
+	// letter has no such choice, and is tried until it is written.
+	due      time.Time
+	failures int
+}
+
+func (s *scheduler) toDeadLetter(m Message, f wire.Failure, cause error) *handOff {
+	return &handOff{
+		write:   func(ctx context.Context) error { return s.cfg.DeadLetter(ctx, &m, f) },
+		written: func() { s.report(&Event{Step: DeadLettered, Message: &m, Err: cause}) },
+	}
+}
+
+func (s *scheduler) toPrivate(m *Message, state wire.Retry, delay time.Duration) *handOff {
+	record := s.cfg.Layout.ForRetry(m.Raw, &m.Received, state)
+	record.Delay = delay
+	return &handOff{due: state.Due, write: func(ctx context.Context) error {
+		if err := s.cfg.Private.Check(&record, 0); err != nil {
+			return err
+		}
+		return s.cfg.Private.PublishOne(ctx, &record)
+	}}
+}
+
+// startHandOff counts as work in the lane, whose drain waits for it. The lock is held.
+func (s *scheduler) startHandOff(it *item, h *handOff) {
+	it.lane.busy++
+	go s.runHandOff(it, it.lane, h)
+}
+
+func (s *scheduler) runHandOff(it *item, l *lane, h *handOff) {
+	ctx, cancel := context.WithTimeout(l.ctx, handOffTimeout)
+	err := h.write(ctx)
+	cancel()
+	switch {
+	case err == nil && h.written != nil:
+		h.written()
+	case err == nil || l.ctx.Err() != nil:
+	case h.due.IsZero():
+		l.log.Error("ferry: a dead letter cannot be written; its key waits", "error", err)
+	default:
+		l.log.Warn("ferry: a delayed message cannot wait in the broker; it waits here", "error", err)
+	}
+
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	defer l.leave()
+	switch {
+	case l.closed:
+	case err == nil:
+		s.finish(it)
+		s.wake()
+	case h.due.IsZero():
+		h.failures++
+		it.trouble.stuck = err
+		s.after(it, backoff.Delay(h.failures, 100*time.Millisecond, 5*time.Second), func() { s.startHandOff(it, h) })
+	default:
+		it.trouble.inPlace = true
+		s.after(it, time.Until(h.due), func() { s.makeReady(it); s.wake() })
+	}
+}
