@@ -58,6 +58,9 @@ type Abilities struct {
 	History bool
 	// Positions means that every delivery has an Offset or a Ref.
 	Positions bool
+	// Local means that the broker lives in this process: there is no connection
+	// to lose, and nothing outlasts the process.
+	Local bool
 	// Binding says how the envelope is laid out in this broker's headers.
 	Binding Binding
 }

@@ -74,7 +74,7 @@ func (s *scheduler) troubled(it *item, m *Message) *trouble {
 
 // judge is the retry state machine.
 func (s *scheduler) judge(it *item, m *Message, err error) outcome {
-	if it.lane.ctx.Err() != nil { // we cancelled the handler, so this is not the message's failure
+	if it.lane.ctx.Err() != nil || it.lane.tenure.Err() != nil { // we cancelled the handler, so this is not the message's failure
 		return outcome{release: true}
 	}
 	cfg := s.cfg

@@ -79,6 +79,9 @@ func (s *scheduler) runWorker(w *worker) {
 			close(w.exited)
 			return
 		}
+		if fault := recover(); fault != nil { // not a handler's, which Handle recovers
+			panic(fault)
+		}
 		// The handler ended the goroutine, as t.FailNow does. That is a failed attempt.
 		next := s.judge(it, &w.message, errors.New("the handler called runtime.Goexit"))
 		s.mu.Lock()

@@ -58,11 +58,17 @@ func callers(skip int) []uintptr {
 	return pcs[:runtime.Callers(skip, pcs)]
 }
 
+// Has reports whether an error holds a verdict anywhere.
+func Has(err error) bool {
+	_, found := errors.AsType[*judged](err)
+	return found
+}
+
 // Of finds a non-nil error's verdict. An error without one is retried, unless
 // retryable, which may be nil, says otherwise.
 func Of(err error, retryable func(error) bool) Verdict {
-	var j *judged
-	if !errors.As(err, &j) {
+	j, found := errors.AsType[*judged](err)
+	if !found {
 		if retryable != nil && !retryable(err) {
 			return Verdict{Kind: Permanent}
 		}

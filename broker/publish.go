@@ -1,0 +1,189 @@
+package broker
+
+import (
+	"context"
+	"errors"
+	"sync/atomic"
+	"time"
+
+	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/broker/internal/send"
+	"github.com/ferry/ferry/broker/internal/wire"
+)
+
+// maxHeldDelay is the furthest DeliverAt on a broker that cannot delay, where
+// the message takes up room in each consumer's window until it is due.
+const maxHeldDelay = time.Minute
+
+// Publish sends messages and waits until the broker has confirmed them all.
+// Otherwise it returns a *BatchError. No message is stored ahead of, or without,
+// those of its key that precede it in the call. Concurrent calls share round trips.
+//
+// It fills in an empty ID, Time and Source in place, and keeps no reference once
+// it returns. Cancelling ends the wait, not a write that has begun.
+func (b *Bus) Publish(ctx context.Context, topic string, msgs ...*Message) error {
+	if len(msgs) == 0 {
+		return nil
+	}
+	msgs, err := stamp(ctx, b.cfg.Source, msgs, b.chain != nil)
+	if err != nil {
+		return err
+	}
+	if b.chain == nil {
+		return b.publish(ctx, topic, msgs)
+	}
+	p := &Publication{System: b.abilities.System}
+	err = b.chain.Publish(p.into(ctx), topic, msgs...)
+	if batch := (*BatchError)(nil); err != nil && !errors.As(err, &batch) {
+		err = failAll(len(msgs), middlewareResult(p, err))
+	}
+	p.end(err)
+	return err
+}
+
+// middlewareResult classifies an error that a middleware made up.
+func middlewareResult(p *Publication, err error) error {
+	switch {
+	case errors.Is(err, ErrRejected), errors.Is(err, ErrUnknown):
+		return err
+	case p.wasReached():
+		return send.Unknown(err)
+	}
+	return send.Rejected(err)
+}
+
+// PublishAsync queues a message behind earlier ones of its key, and returns. It
+// waits only while the topic's queue is full (16,384 messages or 32 MiB), and the
+// context covers only that wait. If a message fails, so do those of its key that
+// are queued behind it.
+//
+// If PublishAsync returns nil, done is called exactly once, with nil or an error
+// that matches ErrRejected or ErrUnknown; otherwise it is not called. A topic's
+// callbacks run one at a time, so keep them short. A nil done logs failures.
+func (b *Bus) PublishAsync(ctx context.Context, topic string, m *Message, done func(error)) error {
+	msgs, err := stamp(ctx, b.cfg.Source, []*Message{m}, b.chain != nil)
+	if err != nil {
+		return err
+	}
+	if done == nil {
+		done = b.logFailure(topic, m.ID)
+	}
+	if b.chain == nil {
+		return b.enqueue(ctx, topic, msgs[0], done)
+	}
+	p := &Publication{System: b.abilities.System, Async: true}
+	var accepted atomic.Bool
+	p.OnOutcome(func(err error) {
+		if accepted.Load() {
+			done(err)
+		}
+	})
+	if err = b.chain.Publish(p.into(ctx), topic, msgs...); err != nil {
+		err = middlewareResult(p, err)
+	}
+	accepted.Store(err == nil)
+	p.end(err)
+	return err
+}
+
+func (b *Bus) logFailure(topic, id string) func(error) {
+	return func(err error) {
+		if err != nil {
+			b.cfg.Logger.Error("ferry: an asynchronous publish failed", "topic", topic, "id", id, "error", err)
+		}
+	}
+}
+
+// afterMiddleware is the publisher that the innermost middleware wraps.
+func (b *Bus) afterMiddleware(ctx context.Context, topic string, msgs ...*Message) error {
+	p := PublicationFrom(ctx)
+	if p == nil || !p.Async {
+		if p != nil {
+			p.reach(0)
+		}
+		return b.publish(ctx, topic, msgs)
+	}
+	for _, m := range msgs {
+		p.reach(1)
+		if err := b.enqueue(ctx, topic, m, p.result); err != nil {
+			p.result(nil) // the middleware gets the error, and has the last word on it
+			return err
+		}
+	}
+	return nil
+}
+
+// Stamped is a message that was stamped earlier, and has been through the publish middleware.
+type Stamped struct {
+	Message *Message
+	// DedupID, if set, lets a broker that can do so drop a resend of this very
+	// entry. Do not use the message's ID, which may be published twice on purpose.
+	DedupID string
+}
+
+// PublishStamped is Publish for a relay: it changes nothing, and runs no middleware.
+func (b *Bus) PublishStamped(ctx context.Context, topic string, msgs ...Stamped) error {
+	return b.send(ctx, topic, len(msgs), func(i int) Stamped { return msgs[i] })
+}
+
+// Flush waits until every message queued so far has its result.
+func (b *Bus) Flush(ctx context.Context) error { return b.topics.Flush(ctx) }
+
+func (b *Bus) publish(ctx context.Context, topic string, msgs []*Message) error {
+	return b.send(ctx, topic, len(msgs), func(i int) Stamped { return Stamped{Message: msgs[i]} })
+}
+
+func (b *Bus) send(ctx context.Context, topic string, n int, message func(int) Stamped) error {
+	if n == 0 {
+		return nil
+	}
+	p, err := b.pipeline(ctx, topic)
+	if err != nil {
+		return failAll(n, err)
+	}
+	errs := p.Publish(ctx, n, func(i int, r *driver.Record) error { return b.encode(p, message(i), r) })
+	if errs != nil {
+		return &BatchError{Errs: errs}
+	}
+	return nil
+}
+
+func (b *Bus) enqueue(ctx context.Context, topic string, m *Message, done func(error)) error {
+	p, err := b.pipeline(ctx, topic)
+	if err != nil {
+		return err
+	}
+	var r driver.Record
+	if err := b.encode(p, Stamped{Message: m}, &r); err != nil {
+		return err
+	}
+	return p.Enqueue(ctx, &r, done)
+}
+
+func (b *Bus) pipeline(ctx context.Context, topic string) (*send.Pipeline, error) {
+	return b.topics.Get(ctx, driver.TopicSpec{Name: topic, Create: b.cfg.Provision})
+}
+
+// encode makes a message's record and checks its final wire form. It sets the key even when it fails.
+func (b *Bus) encode(p *send.Pipeline, s Stamped, r *driver.Record) error {
+	if s.Message == nil {
+		return send.Invalid(errNilMessage)
+	}
+	e := s.Message.envelope()
+	r.Key = e.Key
+	if err := wire.Validate(&e); err != nil {
+		return send.Invalid(err)
+	}
+	*r = b.layout.Encode(&e)
+	r.DedupID = s.DedupID
+	if !e.DeliverAt.IsZero() {
+		switch delay := time.Until(e.DeliverAt); {
+		case p.Delays():
+			r.Delay = max(delay, 0)
+		case delay > maxHeldDelay:
+			return send.Invalid(driver.Errorf(ErrUnsupported,
+				"this %s topic cannot delay a message by more than %v: schedule it through the outbox", b.abilities.System, maxHeldDelay))
+		}
+	}
+	return p.Check(r, wire.Reserve)
+}

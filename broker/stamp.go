@@ -1,0 +1,141 @@
+package broker
+
+import (
+	"cmp"
+	"context"
+	"encoding/binary"
+	"encoding/hex"
+	"errors"
+	"math/rand/v2"
+	"slices"
+	"time"
+
+	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/broker/internal/send"
+	"github.com/ferry/ferry/broker/internal/wire"
+)
+
+const (
+	traceParent = "traceparent"
+	traceState  = "tracestate"
+)
+
+// NewPublisher puts the front half of Bus.Publish before a publisher that stores
+// messages somewhere else, as an outbox does. It stamps each message, runs the
+// publish middleware, and refuses the whole call if any message is one that no
+// broker could carry. Send what was stored with Bus.PublishStamped.
+func NewPublisher(next Publisher, source string, middleware ...Middleware) Publisher {
+	last := PublisherFunc(func(ctx context.Context, topic string, msgs ...*Message) error {
+		if err := wire.CheckName("topic", topic); err != nil {
+			return failAll(len(msgs), send.Invalid(err))
+		}
+		for _, m := range msgs {
+			if m == nil {
+				return failAll(len(msgs), send.Invalid(errNilMessage))
+			}
+			if err := wire.Validate(new(m.envelope())); err != nil {
+				return failAll(len(msgs), send.Invalid(err))
+			}
+		}
+		return next.Publish(ctx, topic, msgs...)
+	})
+	chain := wrapPublisher(last, middleware)
+	if chain == nil {
+		chain = last
+	}
+	return PublisherFunc(func(ctx context.Context, topic string, msgs ...*Message) error {
+		if len(msgs) == 0 {
+			return nil
+		}
+		msgs, err := stamp(ctx, source, msgs, true)
+		if err != nil {
+			return err
+		}
+		p := &Publication{}
+		err = chain.Publish(p.into(ctx), topic, msgs...)
+		p.end(err)
+		return err
+	})
+}
+
+// wrapPublisher returns nil if no middleware takes part in publishing.
+func wrapPublisher(last Publisher, middleware []Middleware) (chain Publisher) {
+	for _, mw := range slices.Backward(middleware) {
+		if mw.Publish != nil {
+			last = mw.Publish(last)
+			chain = last
+		}
+	}
+	return chain
+}
+
+var errNilMessage = errors.New("a message is nil")
+
+func failAll(n int, result error) error { return &BatchError{Errs: driver.FailAll(n, result)} }
+
+// stamp fills in each message's ID, Time and Source in place. Every other change
+// goes into copies, so that the caller can publish the same messages again.
+func stamp(ctx context.Context, source string, msgs []*Message, alwaysCopy bool) ([]*Message, error) {
+	if slices.Contains(msgs, nil) {
+		return nil, failAll(len(msgs), send.Invalid(errNilMessage))
+	}
+	now := time.Now().UTC()
+	for _, m := range msgs {
+		if m.ID == "" {
+			m.ID = newID(now)
+		}
+		if m.Time.IsZero() {
+			m.Time = now
+		}
+		if m.Source == "" {
+			m.Source = source
+		}
+	}
+	a := attemptFrom(ctx)
+	if a == nil && !alwaysCopy {
+		return msgs, nil
+	}
+	copies, pointers := make([]Message, len(msgs)), make([]*Message, len(msgs))
+	for i, m := range msgs {
+		copies[i], pointers[i] = *m, &copies[i]
+		if a != nil {
+			a.cause.Load().bequeath(pointers[i])
+		}
+	}
+	return pointers, nil
+}
+
+// A cause is what a handled message passes on to those published while handling it.
+type cause struct {
+	id, correlation string
+	headers         Headers
+}
+
+func causeOf(m *Message) cause { return cause{m.ID, cmp.Or(m.CorrelationID, m.ID), m.Headers} }
+
+func (c *cause) bequeath(m *Message) {
+	if m.ID != c.id { // forwarding a message does not make it its own cause
+		m.CorrelationID = cmp.Or(m.CorrelationID, c.correlation)
+		m.CausationID = cmp.Or(m.CausationID, c.id)
+	}
+	if parent := c.headers.Get(traceParent); parent != "" && m.Headers.Get(traceParent) == "" {
+		m.Headers.Set(traceParent, parent)
+		if state := c.headers.Get(traceState); state != "" {
+			m.Headers.Set(traceState, state)
+		}
+	}
+}
+
+// newID returns a version 7 UUID. These sort by time, which keeps an inbox's index compact.
+func newID(now time.Time) string {
+	var raw [16]byte
+	binary.BigEndian.PutUint64(raw[:8], uint64(now.UnixMilli())<<16|0x7000|rand.Uint64()>>52)
+	binary.BigEndian.PutUint64(raw[8:], 1<<63|rand.Uint64()>>2)
+	text := [36]byte{8: '-', 13: '-', 18: '-', 23: '-'}
+	hex.Encode(text[0:], raw[0:4])
+	hex.Encode(text[9:], raw[4:6])
+	hex.Encode(text[14:], raw[6:8])
+	hex.Encode(text[19:], raw[8:10])
+	hex.Encode(text[24:], raw[10:])
+	return string(text[:])
+}
