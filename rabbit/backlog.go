@@ -1,0 +1,60 @@
+package rabbit
+
+import (
+	"context"
+	"maps"
+	"slices"
+)
+
+// Backlog implements [driver.Group]. AMQP counts only the messages that no
+// consumer holds, so the total is unknown while another process has one.
+func (g *group) Backlog(ctx context.Context) (int64, error) {
+	var total int64
+	err := g.d.topology(ctx, func(s *session) {
+		// A message that moves between a tier and a queue can dodge one count.
+		if total = g.count(s); total == 0 {
+			total = g.count(s)
+		}
+	})
+	if err != nil {
+		return 0, err
+	}
+	return total, nil
+}
+
+func (g *group) count(s *session) int64 {
+	g.mu.Lock()
+	l, own := g.layout, slices.Collect(maps.Keys(g.lanes))
+	g.mu.Unlock()
+	if l.stream != "" { // its length is reported seconds late
+		return -1
+	}
+
+	var total int64
+	for _, delay := range g.existingTiers(s) {
+		q, _ := s.inspect(g.scope.tier(delay))
+		total += int64(q.Messages)
+	}
+	for _, name := range l.queues {
+		q, exists := s.inspect(name)
+		if !exists {
+			s.fail(g.missing())
+		}
+		total += int64(q.Messages)
+		for _, c := range own {
+			if c.queue != name {
+				continue
+			}
+			held, err := c.settledCount()
+			if err != nil { // it has just closed, and its messages are on their way back
+				return -1
+			}
+			total += held
+			q.Consumers--
+		}
+		if q.Consumers > 0 {
+			return -1
+		}
+	}
+	return total
+}

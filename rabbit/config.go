@@ -1,0 +1,228 @@
+package rabbit
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"maps"
+	"math/bits"
+	"slices"
+	"strings"
+	"time"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/ferry/ferry/internal/dsn"
+)
+
+const (
+	defaultShards   = 8
+	maxShards       = 64
+	defaultPrefetch = 256
+	maxPrefetch     = 1024 // the largest power of two under a quorum queue's cap of 2,000
+	maxShortString  = 255
+	maxTier         = 30 * 24 * time.Hour
+)
+
+// Config says how to reach the broker and what to create on it. The zero value
+// connects to localhost as guest.
+type Config struct {
+	// Hosts are the cluster's nodes as host:port, tried in turn.
+	Hosts []string
+	// VHost is the virtual host. The default is "/".
+	VHost string
+	// User and Password are sent by SASL PLAIN. Both default to "guest" if User is empty.
+	User, Password string
+	// ExternalAuth logs in by the client certificate in TLS instead (SASL EXTERNAL).
+	ExternalAuth bool
+	// TLS is nil for plain text.
+	TLS *tls.Config
+	// Name labels the connections in the broker's console.
+	Name string
+	// Lease is the longest that a silent member keeps its messages. The AMQP
+	// heartbeat is a third of it, in whole seconds. The default is 30s and the
+	// least 3s; a short one drops healthy connections on a busy machine.
+	Lease time.Duration
+
+	// Dial, if set, replaces all the fields above. The driver calls it for each
+	// connection that it needs, and closes what it returns. Leave the client's
+	// own Recovery off.
+	Dial func(context.Context) (*amqp.Connection, error)
+	// Connection, if set, is used for everything and never closed. The driver
+	// then cannot reconnect, and a resource alarm stalls consuming along with
+	// publishing, so prefer Dial.
+	Connection *amqp.Connection
+
+	// Shards is the number of queues in each ordered group of a new topic, at
+	// most 64. It caps the members that work at once, not their handlers. It is
+	// stored with the topic and never changes: zero takes the stored number, or
+	// 8 for a new topic, and any other that differs from it is an error.
+	Shards int
+	// Prefetch is the most unacknowledged messages that a member holds of each
+	// queue, rounded down to a power of two. The default is 256 and the most
+	// 1,024. RabbitMQ cannot limit their bytes, so lower it for large messages.
+	// An ordered group keeps the value it was created with.
+	Prefetch int
+	// Replicas is the number of nodes that hold a new queue or stream. Zero
+	// leaves it to the broker, which uses three where the cluster has them.
+	Replicas int
+	// MaxLength caps the waiting messages in each new queue of a group. A full
+	// queue refuses publishes rather than drop anything. Zero is no cap.
+	MaxLength int
+	// Retention is how long a new stream keeps messages. Zero is for ever.
+	Retention time.Duration
+	// RetryTiers are the delays of the queues in which a group's long retries
+	// wait. A longer wait passes through them repeatedly. Each costs a queue
+	// for each group. The default is 5s, 1m and 15m.
+	RetryTiers []time.Duration
+	// MaxMessageSize is the broker's max_message_size. The default is 16 MiB, as there.
+	MaxMessageSize int
+	// DropUnroutable lets a publish that reaches no queue succeed, for events
+	// that nobody need be listening to. By default it is an error.
+	DropUnroutable bool
+	// Topics describes, by name, the topics that are not a topic exchange of that name.
+	Topics map[string]Topic
+}
+
+// Topic says what stands behind a topic's name.
+type Topic struct {
+	// Exchange is the exchange's name, if that differs from the topic's.
+	Exchange string
+	// Kind is the exchange's type: "topic" (the default), "direct", "fanout" or "headers".
+	Kind string
+	// RoutingKey is used for messages that have no Route.
+	RoutingKey string
+	// Queue publishes straight to an existing queue or stream, instead of to an exchange.
+	Queue string
+	// Stream keeps the topic's messages in a stream, which new groups replay
+	// from their Start. One member of such a group works at a time.
+	Stream bool
+}
+
+func parseURL(raw string) (Config, error) {
+	port := 5672
+	if scheme, _, _ := dsn.Scheme(raw); scheme == "amqps" {
+		port = 5671
+	}
+	u, err := dsn.Parse(raw, port)
+	if err != nil {
+		return Config{}, err
+	}
+	cfg := Config{
+		Hosts: u.Hosts, VHost: u.Path, User: u.User, Password: u.Password,
+		TLS:            u.TLS(u.Scheme == "amqps"),
+		ExternalAuth:   u.Choice("auth", "plain", "external") == "external",
+		Lease:          u.Duration("lease", 0),
+		Shards:         u.Int("shards", 0),
+		Prefetch:       u.Int("prefetch", 0),
+		Replicas:       u.Int("replicas", 0),
+		MaxLength:      u.Int("max_length", 0),
+		Retention:      u.Duration("retention", 0),
+		MaxMessageSize: u.Int("max_message_size", 0),
+		DropUnroutable: u.Choice("unroutable", "error", "drop") == "drop",
+		Topics:         map[string]Topic{},
+	}
+	list := func(name string) []string {
+		return strings.FieldsFunc(u.String(name, ""), func(r rune) bool { return r == ',' })
+	}
+	for _, topic := range list("streams") {
+		cfg.Topics[topic] = Topic{Stream: true}
+	}
+	for _, text := range list("retry_tiers") {
+		tier, err := time.ParseDuration(text)
+		if err != nil {
+			return Config{}, errors.New("the broker URL's retry_tiers must be durations joined by commas, such as 5s,1m,15m")
+		}
+		cfg.RetryTiers = append(cfg.RetryTiers, tier)
+	}
+	return cfg, u.Err()
+}
+
+// normalized returns a checked copy with its defaults filled in.
+func (c Config) normalized() (Config, error) {
+	if c.Hosts = slices.Clone(c.Hosts); len(c.Hosts) == 0 {
+		c.Hosts = []string{"localhost:5672"}
+		if c.TLS != nil {
+			c.Hosts[0] = "localhost:5671"
+		}
+	}
+	if c.User == "" {
+		c.User, c.Password = "guest", cmp.Or(c.Password, "guest")
+	}
+	c.VHost = cmp.Or(c.VHost, "/")
+	c.Name = cmp.Or(c.Name, "ferry")
+	c.Lease = cmp.Or(c.Lease, 30*time.Second)
+	c.Prefetch = cmp.Or(c.Prefetch, defaultPrefetch)
+	c.MaxMessageSize = cmp.Or(c.MaxMessageSize, 16<<20)
+	if c.RetryTiers = slices.Compact(slices.Sorted(slices.Values(c.RetryTiers))); len(c.RetryTiers) == 0 {
+		c.RetryTiers = []time.Duration{5 * time.Second, time.Minute, 15 * time.Minute}
+	}
+	c.Topics = maps.Clone(c.Topics)
+	if err := c.check(); err != nil {
+		return Config{}, fmt.Errorf("rabbit: %w", err)
+	}
+	return c, nil
+}
+
+func (c Config) check() error {
+	switch {
+	case c.Dial != nil && c.Connection != nil:
+		return errors.New("set only one of Dial and Connection")
+	case c.ExternalAuth && c.TLS == nil:
+		return errors.New("external authentication needs TLS with a client certificate (tls_cert and tls_key)")
+	case len(c.VHost) > maxShortString:
+		return errors.New("the virtual host's name is longer than 255 bytes")
+	case c.Lease < 3*time.Second || c.Lease > 24*time.Hour:
+		return fmt.Errorf("lease is %v; it must be from 3s to 24h", c.Lease)
+	case c.Shards < 0 || c.Shards > maxShards:
+		return fmt.Errorf("shards is %d; it must be from 1 to %d", c.Shards, maxShards)
+	case c.Prefetch < 0 || c.Prefetch > maxPrefetch:
+		return fmt.Errorf("prefetch is %d; it must be from 1 to %d", c.Prefetch, maxPrefetch)
+	case c.Replicas < 0 || c.MaxLength < 0 || c.MaxMessageSize < 0:
+		return errors.New("replicas, the maximum length and the maximum message size cannot be negative")
+	case c.Retention != 0 && c.Retention < time.Second:
+		return fmt.Errorf("retention is %v; it must be at least 1s", c.Retention)
+	case c.RetryTiers[0] < time.Second || slices.Max(c.RetryTiers) > maxTier:
+		return fmt.Errorf("the retry tiers are %v; each must be from 1s to %v", c.RetryTiers, maxTier)
+	}
+	for name, t := range c.Topics {
+		if err := t.check(); err != nil {
+			return fmt.Errorf("topic %q: %w", name, err)
+		}
+	}
+	return nil
+}
+
+func (t Topic) check() error {
+	switch {
+	case !slices.Contains([]string{"", amqp.ExchangeTopic, amqp.ExchangeDirect, amqp.ExchangeFanout, amqp.ExchangeHeaders}, t.Kind):
+		return fmt.Errorf("its Kind is %q; it must be topic, direct, fanout or headers", t.Kind)
+	case max(len(t.Exchange), len(t.RoutingKey), len(t.Queue)) > maxShortString:
+		return errors.New("a name or routing key is longer than 255 bytes")
+	case t.Queue != "" && t != Topic{Queue: t.Queue}:
+		return errors.New("its Queue excludes every other field")
+	case t.Stream && t.Kind == amqp.ExchangeDirect:
+		return errors.New("a stream cannot take every route of a direct exchange; use another Kind")
+	}
+	return nil
+}
+
+// topic returns a topic's description with its defaults filled in.
+func (c Config) topic(name string) Topic {
+	t := c.Topics[name]
+	t.Kind = cmp.Or(t.Kind, amqp.ExchangeTopic)
+	t.Exchange = cmp.Or(t.Exchange, plainName(name))
+	return t
+}
+
+// prefetch fits Prefetch to a lane's window. It is a power of two so that a
+// stored one takes few guesses to read.
+func (c Config) prefetch(window int) int {
+	n := c.Prefetch
+	if window > 0 {
+		n = min(n, window)
+	}
+	return 1 << (bits.Len(uint(n)) - 1)
+}

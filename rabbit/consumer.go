@@ -1,0 +1,218 @@
+package rabbit
+
+import (
+	"context"
+	"fmt"
+	"math"
+	"slices"
+	"sync"
+	"time"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/ferry/ferry/broker/driver"
+)
+
+const consumerTag = "ferry"
+
+// consumer is one subscription to a queue or stream, on a channel of its own,
+// because closing the channel is the only way to give messages back in order.
+type consumer struct {
+	queue    string
+	conn     *conn
+	ch       *amqp.Channel
+	prefetch int
+
+	calls sync.Mutex // the client cannot tell apart the replies of overlapping calls
+
+	active  chan struct{} // closed by the first delivery
+	arrived chan struct{}
+	ended   chan struct{} // closed when no more can arrive, with cause set
+	cause   error
+
+	mu              sync.Mutex
+	inbox           []*amqp.Delivery // at most prefetch
+	received, acked int64
+
+	// Only ack uses these.
+	floor uint64              // every tag up to it is acknowledged
+	above map[uint64]struct{} // the acknowledged tags beyond it
+}
+
+// consume calls lose when the broker or the network ends the subscription.
+func (d *Driver) consume(c *conn, queue string, prefetch int, args amqp.Table, lose func(error)) (*consumer, error) {
+	ch, err := c.Channel()
+	if err != nil {
+		return nil, err
+	}
+	closing := ch.NotifyClose(make(chan *amqp.Error, 1))
+	if err := ch.Qos(prefetch, 0, false); err != nil {
+		return nil, err
+	}
+	deliveries, err := ch.Consume(queue, consumerTag, false, false, false, false, args)
+	if err != nil {
+		return nil, err
+	}
+	s := &consumer{
+		queue: queue, conn: c, ch: ch, prefetch: prefetch, above: map[uint64]struct{}{},
+		active: make(chan struct{}), arrived: make(chan struct{}, 1), ended: make(chan struct{}),
+	}
+	d.calls.Go(func() {
+		for m := range deliveries {
+			s.receive(&m)
+		}
+		s.cause = fmt.Errorf("rabbit: the broker cancelled the consumer of %q: the queue was deleted, or an acknowledgement was overdue", queue)
+		select {
+		case cause := <-closing:
+			if cause != nil {
+				s.cause = fmt.Errorf("rabbit: the channel of %q closed: %w", queue, cause)
+			}
+		default:
+		}
+		lose(s.cause)
+		close(s.ended)
+	})
+	return s, nil
+}
+
+func (s *consumer) receive(m *amqp.Delivery) {
+	s.mu.Lock()
+	s.inbox = append(s.inbox, m)
+	if s.received++; s.received == 1 {
+		close(s.active)
+	}
+	first := len(s.inbox) == 1
+	s.mu.Unlock()
+	if first {
+		select {
+		case s.arrived <- struct{}{}:
+		default:
+		}
+	}
+}
+
+// take waits for messages and appends them to dst, up to most and about maxBytes.
+func (s *consumer) take(ctx context.Context, dst []*amqp.Delivery, most, maxBytes int) ([]*amqp.Delivery, error) {
+	for {
+		select {
+		case <-s.ended: // what is left belongs to the next owner
+			return dst, s.cause
+		default:
+		}
+		s.mu.Lock()
+		n := 0
+		for size := 0; n < min(most, len(s.inbox)) && (n == 0 || size < maxBytes); n++ {
+			size += len(s.inbox[n].Body)
+		}
+		dst = append(dst, s.inbox[:n]...)
+		s.inbox = slices.Delete(s.inbox, 0, n)
+		s.mu.Unlock()
+		if n > 0 {
+			return dst, nil
+		}
+		select {
+		case <-s.arrived:
+		case <-s.ended:
+		case <-ctx.Done():
+			return dst, ctx.Err()
+		}
+	}
+}
+
+// drain empties the inbox and returns its tags.
+func (s *consumer) drain() []uint64 {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	tags := make([]uint64, len(s.inbox))
+	for i, m := range s.inbox {
+		tags[i] = m.DeliveryTag
+	}
+	s.inbox = nil
+	return tags
+}
+
+// ack acknowledges tags, which it sorts. Those that extend the finished prefix
+// take one frame; the rest cannot wait for it, as they hold prefetch.
+func (s *consumer) ack(tags []uint64) (err error) {
+	slices.Sort(tags)
+	prefix := 0
+	for {
+		if prefix < len(tags) && tags[prefix] == s.floor+1 {
+			prefix++
+		} else if _, done := s.above[s.floor+1]; done {
+			delete(s.above, s.floor+1)
+		} else {
+			break
+		}
+		s.floor++
+	}
+	s.conn.socket.batch(func() {
+		if prefix > 0 {
+			err = s.ch.Ack(tags[prefix-1], prefix > 1)
+		}
+		for _, tag := range tags[prefix:] {
+			if s.above[tag] = struct{}{}; err == nil {
+				err = s.ch.Ack(tag, false)
+			}
+		}
+	})
+	s.mu.Lock()
+	s.acked += int64(len(tags))
+	s.mu.Unlock()
+	return err
+}
+
+// settledCount counts the unacknowledged messages once those in transit have arrived.
+func (s *consumer) settledCount() (int64, error) {
+	s.calls.Lock()
+	defer s.calls.Unlock()
+	for last, trips := int64(-1), 0; ; trips++ {
+		if err := s.ch.Qos(s.prefetch, 0, false); err != nil {
+			return 0, err
+		}
+		s.mu.Lock()
+		received, held := s.received, s.received-s.acked
+		s.mu.Unlock()
+		if received == last {
+			return held, nil
+		} else if trips == 3 {
+			return int64(s.prefetch), nil
+		}
+		last = received
+	}
+}
+
+// flush returns once the queue has recorded every acknowledgement. A busy
+// channel holds some back, and drops them if it closes; but starting or
+// cancelling a consumer waits for the queue, behind them.
+func (s *consumer) flush(single bool) error {
+	s.calls.Lock()
+	defer s.calls.Unlock()
+	if !single {
+		return s.ch.Cancel(consumerTag, false)
+	}
+	// Cancelling the real one would start its successor ahead of the
+	// unacknowledged messages. This one never becomes active.
+	const tag = "ferry-flush"
+	if _, err := s.ch.Consume(s.queue, tag, false, false, false, false, amqp.Table{"x-priority": int32(math.MinInt32)}); err != nil {
+		return err
+	}
+	return s.ch.Cancel(tag, false)
+}
+
+// close gives back every unacknowledged message and waits for the last delivery.
+func (s *consumer) close() error {
+	s.calls.Lock()
+	defer s.calls.Unlock()
+	err := s.ch.Close()
+	<-s.ended
+	return err
+}
+
+// holdArgs asks the broker to let a consumer hold messages for far longer than
+// its default of 30 minutes. Heartbeats find a dead member, and the engine's
+// timeout a stuck handler.
+func holdArgs(spec driver.GroupSpec) amqp.Table {
+	const least, most = 24 * time.Hour, 365 * 24 * time.Hour
+	return amqp.Table{amqp.ConsumerTimeoutArg: max(least, 2*min(spec.Hold, most)).Milliseconds()}
+}

@@ -1,0 +1,44 @@
+package rabbit
+
+import (
+	"errors"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/ferry/ferry/broker/driver"
+)
+
+func unsupported(format string, args ...any) error {
+	return driver.Errorf(driver.ErrUnsupported, "rabbit: "+format, args...)
+}
+
+func unavailable(format string, args ...any) error {
+	return driver.Errorf(driver.ErrUnavailable, "rabbit: "+format, args...)
+}
+
+func notFound(format string, args ...any) error {
+	return driver.Errorf(driver.ErrNotFound, "rabbit: "+format, args...)
+}
+
+// code is the AMQP reply code in err, or 0.
+func code(err error) int {
+	if e, ok := errors.AsType[*amqp.Error](err); ok {
+		return e.Code
+	}
+	return 0
+}
+
+// classify gives the client's error the kind that the engine acts on.
+func classify(err error) error {
+	switch {
+	case err == nil || driver.Rejected(err):
+		return err
+	case code(err) == amqp.NotFound:
+		return notFound("%w", err)
+	case code(err) == amqp.AccessRefused:
+		return driver.Errorf(driver.ErrRejected, "rabbit: %w; check the user's permissions on the virtual host", err)
+	case code(err) == amqp.PreconditionFailed:
+		return driver.Errorf(driver.ErrRejected, "rabbit: %w", err)
+	}
+	return unavailable("%w", err)
+}

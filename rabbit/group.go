@@ -1,0 +1,337 @@
+package rabbit
+
+import (
+	"context"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/ferry/ferry/broker/driver"
+)
+
+// layout is what a group consists of on the broker.
+type layout struct {
+	queues   []string
+	single   bool // each queue has a single active consumer
+	sharded  bool // and together they are the topic's shards
+	prefetch int
+	stream   string // read beside the queue, which then holds only retries and redrives
+}
+
+type group struct {
+	d     *Driver
+	spec  driver.GroupSpec
+	opts  options
+	scope scope
+
+	mu     sync.Mutex
+	layout layout
+	lanes  map[*consumer]struct{} // this process's consumers on the queues
+}
+
+func (d *Driver) newGroup(spec driver.GroupSpec) (*group, error) {
+	opts, err := readOptions(spec.Options)
+	if err != nil {
+		return nil, err
+	}
+	if queue := d.cfg.topic(spec.Topic).Queue; opts.source.name == "" && queue != "" && spec.Inspect {
+		opts.source.name = queue
+	}
+	return &group{d: d, spec: spec, opts: opts, scope: groupScope(spec.Topic, spec.Name, opts.source), lanes: map[*consumer]struct{}{}}, nil
+}
+
+// Group implements [driver.Driver].
+func (d *Driver) Group(ctx context.Context, spec driver.GroupSpec) (driver.Group, error) {
+	g, err := d.newGroup(spec)
+	if err != nil {
+		return nil, err
+	}
+	if spec.AtMostOnce {
+		return nil, unsupported("AtMostOnce is not offered, as RabbitMQ does not confirm an acknowledgement; leave it unset")
+	}
+	if _, err := g.prepare(ctx); err != nil {
+		return nil, err
+	}
+	return g, nil
+}
+
+// Close implements [driver.Group].
+func (*group) Close(context.Context) error { return nil }
+
+// prepare checks the group's topology, and creates what the spec allows.
+func (g *group) prepare(ctx context.Context) (layout, error) {
+	var l layout
+	if err := g.d.topology(ctx, func(s *session) { l = g.resolve(s) }); err != nil {
+		return layout{}, err
+	}
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.layout = l
+	return l, nil
+}
+
+func (g *group) resolve(s *session) layout {
+	spec, from, t := g.spec, g.opts.source, g.d.cfg.topic(g.spec.Topic)
+	if len(g.opts.matches) > 0 && (from.name != "" || t.Kind != amqp.ExchangeHeaders || t.Stream) {
+		s.fail(unsupported("MatchAll and MatchAny bind a group of Ferry's own to a headers exchange; set the topic's Kind in Config.Topics, or remove them"))
+	}
+	switch {
+	case from.stream:
+		s.needQueue(from.name)
+		if !s.isStream(from.name) {
+			s.fail(unsupported("%q is a queue, not a stream; use rabbit.Queue", from.name))
+		}
+		return g.onStream(s, from.name)
+	case from.name != "":
+		return g.onForeignQueue(s)
+	case t.Queue != "":
+		s.fail(unsupported("the topic %q is the bare queue %q, which cannot have groups; subscribe with rabbit.Queue(%[2]q)", spec.Topic, t.Queue))
+	case spec.Inspect && s.hasQueue(plainName(spec.Topic)):
+		return layout{queues: []string{plainName(spec.Topic)}, prefetch: g.d.cfg.prefetch(spec.Window)}
+	}
+	s.topic(spec.Topic, spec.Create)
+
+	// A group stays what it was first made as.
+	sharded, stream := s.hasQueue(g.scope.shard(0)), topicScope(spec.Topic).stream()
+	if !sharded && s.hasQueue(g.scope.cursor()) {
+		return g.onStream(s, stream)
+	}
+	plain := !sharded && s.hasQueue(g.scope.unordered())
+	if !sharded && !plain && s.hasQueue(stream) {
+		return g.onStream(s, stream)
+	}
+	if plain && !spec.Unordered {
+		s.fail(unsupported("the group %q was created Unordered, on a queue that cannot keep order; set Unordered, or use a new group", spec.Name))
+	}
+	g.refuseReplay(s)
+	l := g.ownQueues(s, sharded || !spec.Unordered)
+	g.bind(s, t)
+	return l
+}
+
+func (g *group) refuseReplay(s *session) {
+	if !g.spec.Start.Time.IsZero() {
+		s.fail(unsupported("a queue has no history to start in; make the topic a stream (streams=%s), or leave Start.Time unset", g.spec.Topic))
+	}
+}
+
+// isStream asks to consume from an offset, which only a stream allows.
+func (s *session) isStream(name string) bool {
+	return s.try(func(ch *amqp.Channel) error {
+		if err := ch.Qos(1, 0, false); err != nil {
+			return err
+		}
+		if _, err := ch.Consume(name, "probe", false, false, false, false, amqp.Table{offsetArg: "next"}); err != nil {
+			return err
+		}
+		return ch.Close()
+	}, amqp.PreconditionFailed)
+}
+
+func (g *group) onForeignQueue(s *session) layout {
+	from := g.opts.source
+	if !g.spec.Unordered && !from.single {
+		s.fail(unsupported("consumers of the queue %q compete, so it cannot keep order per key; set Unordered, or use rabbit.SingleActiveQueue if it has x-single-active-consumer", from.name))
+	}
+	g.refuseReplay(s)
+	s.needQueue(from.name)
+	if s.isStream(from.name) {
+		s.fail(unsupported("%q is a stream, and reading it as a queue would skip messages; use rabbit.Stream", from.name))
+	}
+	g.tiers(s, amqp.Table{"x-dead-letter-exchange": "", "x-dead-letter-routing-key": from.name})
+	l := layout{queues: []string{from.name}, single: from.single, prefetch: g.d.cfg.prefetch(g.spec.Window)}
+	if from.single {
+		l.prefetch = g.d.cfg.prefetch(0) // alike in members whose windows differ
+	}
+	return l
+}
+
+// ownQueues checks or creates the queues behind the group's exchange.
+func (g *group) ownQueues(s *session, sharded bool) layout {
+	create, cfg := g.spec.Create, g.d.cfg
+	l := layout{single: sharded, sharded: sharded, prefetch: cfg.prefetch(g.spec.Window), queues: []string{g.scope.unordered()}}
+	if !create && !s.hasExchange(g.scope.in()) {
+		s.fail(g.missing())
+	}
+	if sharded {
+		n := s.shards(g.spec.Topic, create)
+		if !s.marked(topicScope(g.spec.Topic).letters()) {
+			s.agreeOnShards(g.spec.Topic, n)
+		}
+		// Returned messages go behind those returned earlier, so a member
+		// that took fewer than its predecessor left would reorder them.
+		if l.prefetch = s.setting(g.scope.prefetch(), candidates(l.prefetch, maxPrefetch)[:prefetchChoices], create); n == 0 || l.prefetch == 0 {
+			s.fail(g.missing())
+			return l
+		}
+		l.queues = make([]string, n)
+		for i := range l.queues {
+			l.queues[i] = g.scope.shard(i)
+		}
+	}
+	if !create {
+		for _, queue := range l.queues {
+			if !s.hasQueue(queue) {
+				s.fail(g.missing())
+			}
+		}
+		return l
+	}
+
+	args := amqp.Table{}
+	if cfg.MaxLength > 0 {
+		args[amqp.QueueMaxLenArg] = int64(cfg.MaxLength)
+	}
+	if sharded {
+		args[amqp.SingleActiveConsumerArg] = true
+		s.exchange(g.scope.in(), amqp.ExchangeHeaders, amqp.Table{"alternate-exchange": g.scope.rest()})
+		s.exchange(g.scope.rest(), amqp.ExchangeFanout, nil)
+		for i, queue := range l.queues {
+			s.quorumQueue(queue, args)
+			s.bindQueue(queue, g.scope.in(), binding{args: amqp.Table{shardHeader: shardLabel(i, len(l.queues))}})
+		}
+		s.bindQueue(l.queues[0], g.scope.rest(), everything)
+	} else {
+		s.exchange(g.scope.in(), amqp.ExchangeFanout, nil)
+		s.quorumQueue(l.queues[0], args)
+		s.bindQueue(l.queues[0], g.scope.in(), everything)
+	}
+	g.tiers(s, amqp.Table{"x-dead-letter-exchange": g.scope.in()})
+	return l
+}
+
+// prefetchChoices is the number of powers of two up to maxPrefetch.
+const prefetchChoices = 11
+
+func (g *group) missing() error {
+	return notFound("the group %q does not exist on the topic %q, or lacks a queue; set Provision, or name an existing queue with rabbit.Queue",
+		g.spec.Name, g.spec.Topic)
+}
+
+// tiers creates the queues where delayed messages wait, and expire to exit.
+func (g *group) tiers(s *session, exit amqp.Table) {
+	if !g.spec.Create || g.spec.Inspect {
+		return
+	}
+	s.exchange(g.scope.side(), amqp.ExchangeDirect, nil)
+	// The default strategy drops a message that its target does not take.
+	exit["x-dead-letter-strategy"] = "at-least-once"
+	for _, delay := range g.d.cfg.RetryTiers {
+		queue := g.scope.tier(delay)
+		exit[amqp.QueueMessageTTLArg] = delay.Milliseconds()
+		s.quorumQueue(queue, exit)
+		s.bindQueue(queue, g.scope.side(), binding{key: queue})
+	}
+}
+
+// bind joins the group's exchange to the topic's. It comes last, so that a
+// group that is half made takes no message.
+func (g *group) bind(s *session, t Topic) {
+	bindings, err := g.bindings(t)
+	s.fail(err)
+	if !g.spec.Create {
+		for _, b := range bindings {
+			if !s.marked(g.scope.bound(b)) && !s.marked(g.scope.bound(everything)) {
+				s.fail(notFound("the group %q is not bound to the topic %q for %s; set Provision once to add that", g.spec.Name, g.spec.Topic, b))
+			}
+		}
+		return
+	}
+	s.needKind(t)
+	topic := topicScope(g.spec.Topic)
+	bindAll := func() {
+		for _, b := range bindings {
+			s.bindExchange(g.scope.in(), t.Exchange, b)
+			s.mark(g.scope.bound(b))
+		}
+	}
+	if !g.spec.Start.Latest && s.marked(topic.letters()) {
+		g.inheritLetters(s, bindings, bindAll)
+	}
+	bindAll()
+	if len(bindings) > 0 && bindings[0].String() != everything.String() {
+		s.mark(topic.filters())
+	}
+}
+
+func (g *group) inheritLetters(s *session, bindings []binding, bindAll func()) {
+	s.once(g.scope, func() {
+		// A group that is older than the letters' queue has seen them already.
+		if !slices.ContainsFunc(bindings, func(b binding) bool { return s.marked(g.scope.bound(b)) }) {
+			s.copyLetters(g.spec.Topic, g.scope, bindAll)
+		}
+	})
+}
+
+// bindings translates the subscription's filter for the topic's exchange.
+func (g *group) bindings(t Topic) ([]binding, error) {
+	var list []binding
+	switch t.Kind {
+	case amqp.ExchangeHeaders:
+		for _, m := range g.opts.matches {
+			list = append(list, binding{args: m.arguments()})
+		}
+	case amqp.ExchangeTopic:
+		for _, pattern := range g.spec.Filter {
+			if prefix, ok := strings.CutSuffix("."+pattern, ".>"); ok {
+				pattern = (prefix + ".*.#")[1:]
+			}
+			if len(pattern) > maxShortString {
+				return []binding{everything}, nil
+			}
+			list = append(list, binding{key: pattern})
+		}
+	case amqp.ExchangeDirect:
+		routes := g.spec.Filter
+		if len(routes) == 0 && t.RoutingKey != "" {
+			routes = []string{t.RoutingKey}
+		}
+		inexact := func(route string) bool {
+			return len(route) > maxShortString || slices.ContainsFunc(strings.Split(route, "."), func(word string) bool { return word == "*" || word == ">" })
+		}
+		if len(routes) == 0 || slices.ContainsFunc(routes, inexact) {
+			return nil, unsupported("the direct exchange %q matches only whole routes; list them in Filter, without wildcards", t.Exchange)
+		}
+		for _, route := range routes {
+			list = append(list, binding{key: route})
+		}
+	}
+	if len(list) == 0 {
+		list = []binding{everything}
+	}
+	return list, nil
+}
+
+// Private implements [driver.Driver].
+func (d *Driver) Private(ctx context.Context, spec driver.GroupSpec) (driver.Sender, error) {
+	g, err := d.newGroup(spec)
+	if err != nil {
+		return nil, err
+	}
+	p := &privateSender{d: d, group: g.scope, exchange: g.scope.in()}
+	err = d.topology(ctx, func(s *session) {
+		if from := g.opts.source; from.name != "" && !from.stream {
+			s.needQueue(from.name)
+			p.exchange, p.key = "", from.name
+		} else if !s.hasExchange(g.scope.in()) {
+			s.fail(notFound("the group %q does not exist on the topic %q; if it reads a foreign queue or stream, give the same rabbit option here", spec.Name, spec.Topic))
+		} else if s.hasQueue(g.scope.shard(0)) {
+			p.labels = shardLabels(s.shards(spec.Topic, false))
+		}
+		p.tiers = g.existingTiers(s)
+	})
+	if err != nil {
+		return nil, err
+	}
+	return p, nil
+}
+
+func (g *group) existingTiers(s *session) []time.Duration {
+	if !s.marked(g.scope.side()) {
+		return nil
+	}
+	return slices.DeleteFunc(slices.Clone(g.d.cfg.RetryTiers), func(delay time.Duration) bool { return !s.hasQueue(g.scope.tier(delay)) })
+}

@@ -1,0 +1,111 @@
+package rabbit
+
+import (
+	"context"
+	"fmt"
+	"strings"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/ferry/ferry/broker/driver"
+)
+
+// queueLane is one tenure of a queue.
+type queueLane struct {
+	tenancy
+	m         *member
+	consumer  *consumer
+	partition int
+	label     string // what shardHeader says here, if the queue is a shard
+
+	taken []*amqp.Delivery
+	tags  []uint64
+}
+
+func (m *member) attachQueue(i int) (*queueLane, error) {
+	l := &queueLane{m: m, partition: i}
+	l.init(m.layout.queues[i])
+	l.tenure.Window = m.layout.prefetch
+	if m.layout.sharded {
+		l.label = shardLabel(i, len(m.layout.queues))
+	}
+	var err error
+	if l.consumer, err = m.d.consume(m.conn, m.layout.queues[i], m.layout.prefetch, holdArgs(m.g.spec), l.lose); err != nil {
+		return nil, err
+	}
+	m.g.mu.Lock()
+	defer m.g.mu.Unlock()
+	m.g.lanes[l.consumer] = struct{}{}
+	return l, nil
+}
+
+// owned is closed once the lane is known to be this member's. AMQP tells a
+// single active consumer so only by a delivery.
+func (l *queueLane) owned() <-chan struct{} {
+	if l.m.layout.single {
+		return l.consumer.active
+	}
+	return always
+}
+
+var always = func() chan struct{} {
+	c := make(chan struct{})
+	close(c)
+	return c
+}()
+
+func (l *queueLane) Fetch(ctx context.Context, dst []driver.Delivery, maxBytes int) (int, error) {
+	var err error
+	l.taken, err = l.consumer.take(ctx, l.taken[:0], len(dst), maxBytes)
+	for i, m := range l.taken {
+		dst[i] = decode(m)
+		dst[i].Position.Partition = l.partition
+		dst[i].Receipt.Seq = int64(m.DeliveryTag)
+		if l.partition == 0 && l.label != "" { // where the unmatched go
+			l.checkShard(m)
+		}
+	}
+	clear(l.taken)
+	return len(l.taken), err
+}
+
+// checkShard notices a publisher that began before the topic had a stored
+// count, or that reaches the exchange under another topic's name.
+func (l *queueLane) checkShard(m *amqp.Delivery) {
+	label, ok := m.Headers[shardHeader].(string)
+	if !ok || label == l.label {
+		return
+	}
+	_, theirs, _ := strings.Cut(label, "/")
+	l.m.noteMismatch(fmt.Errorf("rabbit: a publisher spreads the topic %q over %.8q shards but the group has %d, so its messages all go to shard 0 and may pass other publishers' of the same key; restart it with shards=%[3]d",
+		l.m.g.spec.Topic, theirs, len(l.m.layout.queues)))
+}
+
+func (l *queueLane) Ack(_ context.Context, receipts []driver.Receipt) error {
+	l.tags = l.tags[:0]
+	for _, r := range receipts {
+		l.tags = append(l.tags, uint64(r.Seq))
+	}
+	// Prefetch bounds what can be written, so the socket does not fill.
+	if err := l.consumer.ack(l.tags); err != nil {
+		err = fmt.Errorf("rabbit: acknowledging on %q: %w", l.consumer.queue, err)
+		l.tenure.Lose(err)
+		return err
+	}
+	return nil
+}
+
+func (l *queueLane) Close(ctx context.Context, _ []driver.Receipt) error {
+	return l.retire(ctx, l.m, func() (err error) {
+		l.m.g.mu.Lock()
+		delete(l.m.g.lanes, l.consumer)
+		l.m.g.mu.Unlock()
+		if len(l.tags) > 0 && l.tenure.Err() == nil {
+			err = l.consumer.flush(l.m.layout.single)
+		}
+		if closeErr := l.consumer.close(); err == nil {
+			err = closeErr
+		}
+		return err
+	})
+}

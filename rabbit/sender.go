@@ -1,0 +1,193 @@
+package rabbit
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"slices"
+	"strconv"
+	"sync/atomic"
+	"time"
+
+	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/shard"
+)
+
+// headerReserve is the part of the header frame that is left for the other
+// properties and for what the broker adds, such as x-death. A delivery that
+// outgrew the frame would end its consumer's connection every time.
+const headerReserve = 2 << 10
+
+// checkSize keeps from the client what would make it drop the connection.
+func (d *Driver) checkSize(r *driver.Record, spare int) error {
+	if limit := d.bodyMax.Load(); int64(len(r.Body)) > limit {
+		return bodyTooLarge(len(r.Body), limit)
+	}
+	size := spare
+	for _, h := range r.Headers {
+		if len(h.Name) > maxShortString {
+			return driver.Errorf(driver.ErrTooLarge, "rabbit: a header's name has %d bytes, over AMQP's limit of 255", len(h.Name))
+		}
+		size += fieldOverhead + len(h.Name) + len(h.Value)
+	}
+	if limit := d.frameMax.Load() - headerReserve; int64(size) > limit {
+		return driver.Errorf(driver.ErrTooLarge,
+			"rabbit: the headers take %d bytes, over the %d that fit the broker's frame_max; move large values to the body", size, limit)
+	}
+	return nil
+}
+
+// sharding labels messages with their shard. The zero value labels none.
+type sharding struct {
+	labels []any // boxed once
+	picker shard.Picker
+}
+
+func shardLabel(i, n int) string { return strconv.Itoa(i) + "/" + strconv.Itoa(n) }
+
+func shardLabels(n int) []any {
+	labels := make([]any, n)
+	for i := range labels {
+		labels[i] = shardLabel(i, n)
+	}
+	return labels
+}
+
+func (s *sharding) label(m *outgoing, key string) {
+	if len(s.labels) > 0 {
+		m.Headers[shardHeader] = s.labels[s.picker.Pick(key, len(s.labels))]
+	}
+}
+
+// topicSender publishes to a topic.
+type topicSender struct {
+	d    *Driver
+	spec driver.TopicSpec
+	// target is nil when it is to be looked up again, after the broker has
+	// reported something missing.
+	target atomic.Pointer[target]
+}
+
+func (*topicSender) Traits() driver.Traits { return driver.Traits{MaxBatch: maxBatch} }
+
+func (s *topicSender) Check(r *driver.Record, spare int) error {
+	if len(r.Route) > maxShortString && !s.spec.DeadLetters {
+		return driver.Errorf(driver.ErrTooLarge, "rabbit: the route has %d bytes, over the 255 of a routing key", len(r.Route))
+	}
+	if r.Key != "" && !s.spec.DeadLetters && slices.ContainsFunc(r.Headers, func(h driver.Header) bool { return priority(h) > 0 }) {
+		return unsupported("a message with a priority could overtake others of its key; leave out either the Key or %s", PriorityHeader)
+	}
+	return s.d.checkSize(r, spare)
+}
+
+func (s *topicSender) Send(ctx context.Context, records []driver.Record) []error {
+	t := s.target.Load()
+	if t == nil {
+		var err error
+		if t, err = s.d.findTarget(ctx, s.spec); err != nil {
+			return driver.FailAll(len(records), err)
+		}
+		s.target.Store(t)
+	}
+	batch := make([]outgoing, len(records))
+	for i := range records {
+		r, m := &records[i], &batch[i]
+		m.Publishing = encode(r, !s.spec.DeadLetters)
+		if t.Queue != "" {
+			m.key = t.Queue
+			continue
+		}
+		m.exchange, m.key = t.Exchange, cmp.Or(r.Route, t.RoutingKey)
+		if len(m.key) > maxShortString { // a dead letter's; it is in the headers too
+			m.key = ""
+		}
+		t.label(m, r.Key)
+	}
+	errs := s.d.publish(ctx, batch)
+	if slices.Contains(errs, error(errUnroutable)) {
+		s.explainReturns(ctx, t, batch, errs)
+	}
+	for _, err := range errs {
+		if code(err) != 0 || s.spec.DeadLetters && err != nil {
+			s.target.Store(nil)
+		}
+	}
+	if !slices.ContainsFunc(errs, func(err error) bool { return err != nil }) {
+		return nil
+	}
+	return errs
+}
+
+// explainReturns revises the outcomes of unroutable messages. One that a
+// group's filter declined is no failure: other brokers would store it for that
+// group to skip.
+func (s *topicSender) explainReturns(ctx context.Context, t *target, batch []outgoing, errs []error) {
+	excusable := !s.spec.DeadLetters && t.Queue == ""
+	excused := excusable && (s.d.cfg.DropUnroutable || t.filtered.Load())
+	var lookupErr error
+	if excusable && !excused {
+		lookupErr = s.d.topology(ctx, func(top *session) {
+			if top.marked(topicScope(s.spec.Name).filters()) {
+				t.filtered.Store(true)
+			}
+		})
+		if excused = t.filtered.Load(); excused {
+			lookupErr = nil
+		}
+	}
+	for i, err := range errs {
+		switch {
+		case !errors.Is(err, errUnroutable):
+		case excused:
+			errs[i] = nil
+		case lookupErr != nil:
+			errs[i] = lookupErr
+		case t.Queue != "":
+			errs[i] = notFound("the queue %q does not exist; create it", t.Queue)
+		case s.spec.DeadLetters:
+			errs[i] = notFound("no queue is bound to the dead-letter exchange %q; bind one, or set Provision", t.Exchange)
+		default:
+			errs[i] = notFound("unroutable: no queue is bound to the exchange %q for the route %q; subscribe a group or bind a queue first, or set unroutable=drop",
+				t.Exchange, batch[i].key)
+		}
+	}
+}
+
+// privateSender reaches one group alone, at once or through a tier.
+type privateSender struct {
+	d             *Driver
+	group         scope
+	exchange, key string
+	tiers         []time.Duration
+	sharding
+}
+
+func (s *privateSender) Traits() driver.Traits {
+	return driver.Traits{MaxBatch: maxBatch, Delays: len(s.tiers) > 0}
+}
+
+func (s *privateSender) Check(r *driver.Record, spare int) error { return s.d.checkSize(r, spare) }
+
+func (s *privateSender) Send(ctx context.Context, records []driver.Record) []error {
+	batch := make([]outgoing, len(records))
+	for i := range records {
+		r, m := &records[i], &batch[i]
+		*m = outgoing{exchange: s.exchange, key: s.key, Publishing: encode(r, r.Key == "")}
+		m.Headers[privateHeader] = "1"
+		s.label(m, r.Key)
+		if r.Delay > 0 && len(s.tiers) > 0 {
+			tier := s.tiers[driver.Tier(s.tiers, r.Delay)]
+			m.exchange, m.key = s.group.side(), s.group.tier(tier)
+			if r.Delay < tier { // it leaves early if it is at the head by then
+				m.Expiration = strconv.FormatInt(r.Delay.Milliseconds()+1, 10)
+			}
+		}
+	}
+	errs := s.d.publish(ctx, batch)
+	for i, err := range errs {
+		if errors.Is(err, errUnroutable) {
+			errs[i] = notFound("a queue of the group has gone (exchange %q, routing key %q); subscribe with Provision to restore it", batch[i].exchange, batch[i].key)
+		}
+	}
+	return errs
+}

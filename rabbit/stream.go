@@ -1,0 +1,305 @@
+package rabbit
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"math"
+	"slices"
+	"sync"
+	"time"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/ferry/ferry/broker/driver"
+)
+
+// Over AMQP 0-9-1 a stream has neither stored offsets nor a single active
+// consumer. A quorum queue supplies both: it always holds the group's latest
+// cursor, and whoever it delivers that to owns the stream.
+
+const (
+	offsetArg      = "x-stream-offset"
+	cursorPrefetch = 16
+	saveEvery      = 200 * time.Millisecond
+)
+
+// onStream checks or creates a group that reads a stream.
+func (g *group) onStream(s *session, stream string) layout {
+	if g.spec.Create {
+		// First, since it tells this kind of group from an unordered one.
+		s.quorumQueue(g.scope.cursor(), amqp.Table{amqp.SingleActiveConsumerArg: true})
+		s.exchange(g.scope.side(), amqp.ExchangeDirect, nil)
+		s.bindQueue(g.scope.cursor(), g.scope.side(), binding{key: g.scope.cursor()})
+	}
+	l := g.ownQueues(s, false)
+	l.stream = stream
+	if !g.spec.Create {
+		if !s.marked(g.scope.started()) {
+			s.fail(g.missing())
+		}
+		return l
+	}
+	s.once(g.scope, func() {
+		var start cursor
+		if at := g.spec.Start.Time; !at.IsZero() {
+			start.Since = at.Unix()
+		} else if g.spec.Start.Latest {
+			start.Next = s.endOf(stream)
+		}
+		if s.err == nil {
+			s.fail(g.save(s.ctx, start))
+		}
+	})
+	return l
+}
+
+// endOf finds the offset that a stream's next message will have. AMQP marks no
+// end, so on an idle stream it reads the last chunk until that falls silent.
+// Stopping too soon only gives the group a few older messages.
+func (s *session) endOf(stream string) (end int64) {
+	const silence = 500 * time.Millisecond
+	s.try(func(ch *amqp.Channel) error {
+		defer func() { _ = ch.Close() }()
+		if err := ch.Qos(math.MaxUint16, 0, false); err != nil {
+			return err
+		}
+		next, err := ch.Consume(stream, "next", false, false, false, false, amqp.Table{offsetArg: "next"})
+		if err != nil {
+			return err
+		}
+		last, err := ch.Consume(stream, "last", false, false, false, false, amqp.Table{offsetArg: "last"})
+		for open := err == nil; open; {
+			var m amqp.Delivery
+			select {
+			case m, open = <-next:
+				if end = offsetOf(&m); open {
+					return nil
+				}
+			case m, open = <-last:
+				end = offsetOf(&m) + 1
+			case <-time.After(silence):
+				return nil
+			}
+		}
+		return cmp.Or(err, error(amqp.ErrClosed))
+	})
+	return end
+}
+
+func offsetOf(m *amqp.Delivery) int64 {
+	offset, _ := m.Headers[offsetArg].(int64)
+	return offset
+}
+
+func (g *group) save(ctx context.Context, c cursor) error {
+	err := errors.Join(g.d.publish(ctx, []outgoing{{
+		exchange: g.scope.side(), key: g.scope.cursor(),
+		Publishing: amqp.Publishing{DeliveryMode: amqp.Persistent, ContentType: "application/json", Body: c.bytes()},
+	}})...)
+	if err != nil {
+		return fmt.Errorf("rabbit: saving the group's place in %q: %w", g.scope.cursor(), err)
+	}
+	return nil
+}
+
+// streamLane is one tenure of a stream.
+type streamLane struct {
+	tenancy
+	m       *member
+	cursors *consumer
+
+	ready  chan struct{} // closed once reader is set
+	reader *consumer
+	stop   context.CancelFunc
+	keeper sync.WaitGroup
+
+	mu       sync.Mutex
+	progress cursor
+	unsaved  bool
+
+	// Only keep, and then Close, use these.
+	claim string
+	stale []uint64 // the tags of stored cursors, which the next one saved replaces
+
+	fetched bool
+	taken   []*amqp.Delivery
+	tags    []uint64
+	offsets []int64
+}
+
+func (m *member) attachStream() (*streamLane, error) {
+	l := &streamLane{m: m, claim: rand.Text(), ready: make(chan struct{})}
+	l.init(m.layout.stream)
+	var err error
+	if l.cursors, err = m.d.consume(m.conn, m.g.scope.cursor(), cursorPrefetch, holdArgs(m.g.spec), l.lose); err != nil {
+		return nil, err
+	}
+	ctx, stop := context.WithCancel(context.Background())
+	l.stop = stop
+	l.keeper.Go(func() {
+		if err := l.keep(ctx); ctx.Err() == nil {
+			l.tenure.Lose(err)
+			m.stop(err)
+		}
+	})
+	return l, nil
+}
+
+func (l *streamLane) owned() <-chan struct{} { return l.ready }
+
+// keep waits for the lane's turn, opens the stream, and then saves its progress.
+func (l *streamLane) keep(ctx context.Context) error {
+	err := l.resume(ctx)
+	if err != nil {
+		return err
+	}
+	args := holdArgs(l.m.g.spec)
+	if args[offsetArg] = l.progress.floor(); l.progress.Next == 0 && l.progress.Since != 0 {
+		args[offsetArg] = time.Unix(l.progress.Since, 0)
+	}
+	if l.reader, err = l.m.d.consume(l.m.conn, l.m.layout.stream, l.m.layout.prefetch, args, l.lose); err != nil {
+		return classify(err)
+	}
+	close(l.ready)
+
+	for {
+		select {
+		case <-time.After(saveEvery):
+		case <-l.cursors.ended:
+			return l.cursors.cause
+		case <-ctx.Done():
+			return nil
+		}
+		// While the broker blocks publishing, reading goes on and saving waits.
+		attempt, cancel := context.WithTimeout(ctx, l.m.d.cfg.Lease)
+		_ = l.save(attempt)
+		cancel()
+	}
+}
+
+// resume waits for the stored cursors and merges them. It has them all when a
+// claim that it wrote on seeing the first comes back.
+func (l *streamLane) resume(ctx context.Context) error {
+	for first := true; ; first = false {
+		taken, err := l.cursors.take(ctx, nil, 1, 0)
+		if err != nil {
+			return err
+		}
+		stored, err := parseCursor(taken[0].Body)
+		if err != nil {
+			return unsupported("the queue %q holds a message that is %v; remove it, or upgrade", l.cursors.queue, err)
+		}
+		l.progress, l.unsaved = l.progress.merge(stored), true
+		l.stale = append(l.stale, taken[0].DeliveryTag)
+		if stored.Claim == l.claim {
+			return nil
+		}
+		if first || len(l.stale) == cursorPrefetch {
+			if err := l.replace(ctx, l.progress); err != nil {
+				return err
+			}
+		}
+	}
+}
+
+// save stores the lane's progress, if there was any.
+func (l *streamLane) save(ctx context.Context) error {
+	l.mu.Lock()
+	progress, unsaved := l.progress, l.unsaved
+	progress.Open, l.unsaved = slices.Clone(progress.Open), false
+	l.mu.Unlock()
+	if !unsaved {
+		return nil
+	}
+	l.stale = append(l.stale, l.cursors.drain()...)
+	err := l.replace(ctx, progress)
+	if err != nil {
+		l.mu.Lock()
+		l.unsaved = true
+		l.mu.Unlock()
+	}
+	return err
+}
+
+// replace stores a cursor and only then drops the older ones, so that the queue is never empty.
+func (l *streamLane) replace(ctx context.Context, c cursor) error {
+	c.Claim = l.claim
+	if err := l.m.g.save(ctx, c); err != nil {
+		return err
+	}
+	stale := l.stale
+	l.stale = nil
+	return l.cursors.ack(stale)
+}
+
+func (l *streamLane) Fetch(ctx context.Context, dst []driver.Delivery, maxBytes int) (n int, err error) {
+	for n == 0 {
+		if l.taken, err = l.reader.take(ctx, l.taken[:0], len(dst), maxBytes); err != nil {
+			return 0, err
+		}
+		if !l.fetched {
+			l.fetched = true
+			l.skipExpired(offsetOf(l.taken[0]))
+		}
+		l.tags = l.tags[:0]
+		l.mu.Lock()
+		for _, m := range l.taken {
+			l.tags = append(l.tags, m.DeliveryTag)
+			if offset := offsetOf(m); l.progress.begin(offset) {
+				delete(m.Headers, offsetArg)
+				dst[n] = decode(m)
+				dst[n].Position.Offset, dst[n].Receipt.Seq = offset, offset
+				n++
+			}
+		}
+		l.mu.Unlock()
+		clear(l.taken)
+		// On a stream this removes nothing: it asks for more.
+		if err = l.reader.ack(l.tags); err != nil {
+			l.tenure.Lose(err)
+			break
+		}
+	}
+	return n, err
+}
+
+func (l *streamLane) skipExpired(first int64) {
+	l.mu.Lock()
+	floor, begun := l.progress.floor(), l.progress.Next > 0
+	l.progress.skipTo(first)
+	l.mu.Unlock()
+	if begun && first > floor {
+		l.m.g.spec.Logger.Error("the stream's retention removed messages that the group had not finished",
+			"stream", l.m.layout.stream, "from", floor, "to", first-1)
+	}
+}
+
+func (l *streamLane) Ack(_ context.Context, receipts []driver.Receipt) error {
+	l.offsets = l.offsets[:0]
+	for _, r := range receipts {
+		l.offsets = append(l.offsets, r.Seq)
+	}
+	slices.Sort(l.offsets)
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.progress.finish(l.offsets)
+	l.unsaved = true
+	return nil
+}
+
+func (l *streamLane) Close(ctx context.Context, _ []driver.Receipt) error {
+	return l.retire(ctx, l.m, func() (err error) {
+		l.stop()
+		l.keeper.Wait()
+		if l.reader != nil {
+			if l.tenure.Err() == nil {
+				err = l.save(ctx)
+			}
+			_ = l.reader.close()
+		}
+		return cmp.Or(err, l.cursors.close())
+	})
+}

@@ -1,0 +1,120 @@
+package rabbit
+
+import (
+	"cmp"
+	"context"
+	"strconv"
+	"strings"
+	"sync/atomic"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/ferry/ferry/broker/driver"
+)
+
+// target is where a topic's messages go.
+type target struct {
+	Topic
+	sharding
+	filtered atomic.Bool // a group is known to decline some messages
+}
+
+// Topic implements [driver.Driver].
+func (d *Driver) Topic(ctx context.Context, spec driver.TopicSpec) (driver.Sender, error) {
+	t, err := d.findTarget(ctx, spec)
+	if err != nil {
+		return nil, err
+	}
+	s := &topicSender{d: d, spec: spec}
+	s.target.Store(t)
+	return s, nil
+}
+
+func (d *Driver) findTarget(ctx context.Context, spec driver.TopicSpec) (*target, error) {
+	t := &target{Topic: d.cfg.topic(spec.Name)}
+	err := d.topology(ctx, func(s *session) {
+		letters := plainName(spec.Name)
+		switch {
+		case t.Queue != "":
+			s.needQueue(t.Queue)
+			return
+		case spec.DeadLetters && !spec.Create && !s.hasExchange(t.Exchange) && s.hasQueue(letters):
+			t.Queue = letters
+			return
+		}
+		s.topic(spec.Name, spec.Create)
+		shards := s.shards(spec.Name, spec.Create)
+		if spec.DeadLetters && spec.Create {
+			s.holdLetters(spec.Name)
+		} else if !spec.DeadLetters {
+			s.agreeOnShards(spec.Name, shards)
+		}
+		t.labels = shardLabels(cmp.Or(shards, d.cfg.Shards, defaultShards))
+	})
+	if err != nil {
+		return nil, err
+	}
+	return t, nil
+}
+
+func (s *session) needQueue(name string) {
+	if !s.hasQueue(name) {
+		s.fail(notFound("the queue %q does not exist in this virtual host; create it, or correct its name", name))
+	}
+}
+
+// topic checks or creates a topic's exchange, and its stream if it has one.
+func (s *session) topic(name string, create bool) {
+	t := s.d.cfg.topic(name)
+	if !s.hasExchange(t.Exchange) {
+		if !create {
+			s.fail(notFound("the topic %q does not exist: there is no exchange %q; create it, or set Provision", name, t.Exchange))
+		}
+		s.exchange(t.Exchange, t.Kind, nil)
+	}
+	if !t.Stream {
+		return
+	}
+	stream := topicScope(name).stream()
+	if !create {
+		if !s.hasQueue(stream) {
+			s.fail(notFound("the topic %q has no stream %q; set Provision", name, stream))
+		}
+		return
+	}
+	args := amqp.Table{amqp.QueueTypeArg: amqp.QueueTypeStream}
+	if cfg := s.d.cfg; cfg.Retention > 0 {
+		args[amqp.StreamMaxAgeArg] = strconv.FormatInt(int64(cfg.Retention.Seconds()), 10) + "s"
+	}
+	if cfg := s.d.cfg; cfg.Replicas > 0 {
+		args["x-initial-cluster-size"] = int64(cfg.Replicas)
+	}
+	s.needKind(t)
+	s.queue(stream, args)
+	s.bindQueue(stream, t.Exchange, everything)
+}
+
+// needKind refuses an exchange of another type, on which a binding would
+// silently match the wrong messages. Only a redeclaration reveals the type, so
+// a user who may not configure the exchange is taken at their word.
+func (s *session) needKind(t Topic) {
+	s.try(func(ch *amqp.Channel) error {
+		err := ch.ExchangeDeclare(t.Exchange, t.Kind, true, false, false, false, nil)
+		if code(err) == amqp.PreconditionFailed && strings.Contains(err.Error(), "arg 'type'") {
+			return unsupported("the exchange %q is not of type %s; give its Kind in Config.Topics (%v)", t.Exchange, t.Kind, err)
+		}
+		return err
+	}, amqp.PreconditionFailed, amqp.AccessRefused)
+}
+
+// shards returns the count stored with a topic, or 0 if it has none.
+func (s *session) shards(topic string, create bool) int {
+	return s.setting(topicScope(topic).shards(), candidates(cmp.Or(s.d.cfg.Shards, defaultShards), maxShards), create)
+}
+
+func (s *session) agreeOnShards(topic string, stored int) {
+	if want := s.d.cfg.Shards; want != 0 && stored != 0 && want != stored {
+		s.fail(unsupported("the topic %q has %d shards, not %d, and another count would reorder its keys; leave shards unset, or use a new topic",
+			topic, stored, want))
+	}
+}

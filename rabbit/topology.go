@@ -1,0 +1,239 @@
+package rabbit
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"math"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+)
+
+// session looks up and declares topology. After a failure every method does
+// nothing, and the first error is the session's result.
+type session struct {
+	ctx  context.Context
+	d    *Driver
+	conn *conn
+	ch   *amqp.Channel
+	err  error
+}
+
+// topology runs work on a connection that never publishes.
+func (d *Driver) topology(ctx context.Context, work func(*session)) error {
+	c, err := d.control.get(ctx)
+	if err != nil {
+		return err
+	}
+	return d.await(ctx, func() error {
+		s := &session{ctx: ctx, d: d, conn: c}
+		work(s)
+		if s.ch != nil {
+			_ = s.ch.Close()
+		}
+		return s.err
+	})
+}
+
+func (s *session) fail(err error) {
+	if s.err == nil {
+		s.err = err
+	}
+}
+
+// try makes a call and reports whether it succeeded. A refusal with one of the
+// expected codes is an answer rather than a failure.
+func (s *session) try(call func(*amqp.Channel) error, expected ...int) bool {
+	if s.fail(s.ctx.Err()); s.err != nil {
+		return false
+	}
+	if s.ch == nil || s.ch.IsClosed() { // every refusal closes the channel
+		if s.ch, s.err = s.conn.Channel(); s.err != nil {
+			return false
+		}
+	}
+	err := call(s.ch)
+	if err != nil && !slices.Contains(expected, code(err)) {
+		s.fail(err)
+	}
+	return err == nil
+}
+
+func (s *session) hasExchange(name string, alsoAbsent ...int) bool {
+	return s.try(func(ch *amqp.Channel) error {
+		return ch.ExchangeDeclarePassive(name, amqp.ExchangeFanout, true, false, false, false, nil)
+	}, append(alsoAbsent, amqp.NotFound)...)
+}
+
+func (s *session) inspect(name string) (q amqp.Queue, exists bool) {
+	exists = s.try(func(ch *amqp.Channel) (err error) {
+		q, err = ch.QueueDeclarePassive(name, true, false, false, false, nil)
+		return err
+	}, amqp.NotFound)
+	return q, exists
+}
+
+func (s *session) hasQueue(name string) bool {
+	_, exists := s.inspect(name)
+	return exists
+}
+
+func (s *session) exchange(name, kind string, args amqp.Table) {
+	s.try(func(ch *amqp.Channel) error { return ch.ExchangeDeclare(name, kind, true, false, false, false, args) })
+}
+
+// queue declares a queue unless it exists, with whatever arguments.
+func (s *session) queue(name string, args amqp.Table) {
+	if s.hasQueue(name) {
+		return
+	}
+	s.try(func(ch *amqp.Channel) error {
+		_, err := ch.QueueDeclare(name, true, false, false, false, args)
+		return err
+	})
+}
+
+// quorumQueue declares a queue that drops nothing by itself.
+func (s *session) quorumQueue(name string, extra amqp.Table) {
+	args := amqp.Table{
+		amqp.QueueTypeArg: amqp.QueueTypeQuorum,
+		// Every handover counts against what was prefetched, and the default
+		// drops a message after 20. Unlike -1, a limit is documented to put
+		// returned messages at the front.
+		"x-delivery-limit":    int64(math.MaxInt32),
+		amqp.QueueOverflowArg: amqp.QueueOverflowRejectPublish,
+	}
+	if s.d.cfg.Replicas > 0 {
+		args["x-quorum-initial-group-size"] = int64(s.d.cfg.Replicas)
+	}
+	maps.Copy(args, extra)
+	s.queue(name, args)
+}
+
+// binding is a routing key or pattern, or the headers to match.
+type binding struct {
+	key  string
+	args amqp.Table
+}
+
+// String is stored as a digest, so it must not change.
+func (b binding) String() string {
+	text := strconv.Quote(b.key)
+	for _, name := range slices.Sorted(maps.Keys(b.args)) {
+		text += fmt.Sprintf(" %q=%q", name, b.args[name])
+	}
+	return text
+}
+
+// everything matches all messages on any exchange but a direct one.
+var everything = binding{key: "#"}
+
+func (s *session) bindQueue(queue, exchange string, b binding) {
+	s.try(func(ch *amqp.Channel) error { return ch.QueueBind(queue, b.key, exchange, false, b.args) })
+}
+
+func (s *session) bindExchange(to, from string, b binding) {
+	s.try(func(ch *amqp.Channel) error { return ch.ExchangeBind(to, b.key, from, false, b.args) })
+}
+
+// AMQP can ask only whether a name exists. So a fact is stored as a marker: an
+// internal exchange without bindings, which costs the broker one record.
+
+func (s *session) mark(name string) {
+	s.try(func(ch *amqp.Channel) error {
+		return ch.ExchangeDeclare(name, amqp.ExchangeFanout, true, false, true, false, nil)
+	})
+}
+
+// marked takes a marker that the user may not see for an absent one, so that
+// foreign topology needs no permission on Ferry's names.
+func (s *session) marked(name string) bool { return s.hasExchange(name, amqp.AccessRefused) }
+
+// setting reads a number that is stored once, trying the candidates in order.
+// With create it stores the first if there is none; otherwise none is 0.
+//
+// The broker refuses to redeclare an exchange with another alternate-exchange,
+// which makes that argument a compare-and-swap. A marker of the same name then
+// lets those who may declare nothing read the value.
+func (s *session) setting(name string, candidates []int, create bool) int {
+	marker := func(n int) string { return name + ":" + strconv.Itoa(n) }
+	if !create && !s.marked(name) {
+		return 0
+	}
+	for _, n := range candidates {
+		if s.marked(marker(n)) {
+			return n
+		}
+		if create && s.try(func(ch *amqp.Channel) error {
+			return ch.ExchangeDeclare(name, amqp.ExchangeFanout, true, false, true, false, amqp.Table{"alternate-exchange": marker(n)})
+		}, amqp.PreconditionFailed) {
+			s.mark(marker(n))
+			return n
+		}
+	}
+	s.fail(unavailable("the exchange %q has no value beside it; it is being created, or needs Provision to finish that", name))
+	return 0
+}
+
+// candidates lists first, the powers of two, and then the rest up to most.
+func candidates(first, most int) []int {
+	list := []int{first}
+	for n := 1; n <= most; n *= 2 {
+		if n != first {
+			list = append(list, n)
+		}
+	}
+	for n := 1; n <= most; n++ {
+		if n != first && n&(n-1) != 0 {
+			list = append(list, n)
+		}
+	}
+	return list
+}
+
+// once runs work if no process has yet finished it for the group.
+func (s *session) once(group scope, work func()) {
+	for s.err == nil && !s.marked(group.started()) {
+		if !s.locked(group.lock(), func() {
+			if !s.marked(group.started()) {
+				work()
+				s.mark(group.started())
+			}
+		}) {
+			select {
+			case <-time.After(100 * time.Millisecond):
+			case <-s.ctx.Done():
+			}
+		}
+	}
+}
+
+// locked runs work under a lock that dies with its holder, unless that is taken.
+func (s *session) locked(name string, work func()) bool {
+	holder := &session{ctx: s.ctx, d: s.d, conn: s.conn}
+	// The exclusive queue keeps out other connections, and the exclusive consumer this one.
+	got := holder.try(func(ch *amqp.Channel) error {
+		if _, err := ch.QueueDeclare(name, false, true, true, false, amqp.Table{amqp.QueueTypeArg: amqp.QueueTypeClassic}); err != nil {
+			return err
+		}
+		_, err := ch.Consume(name, "lock", true, true, false, false, nil)
+		if c := code(err); c == amqp.AccessRefused && !inExclusiveUse(err) {
+			return err
+		} else if c == amqp.AccessRefused || c == amqp.NotFound {
+			return &amqp.Error{Code: amqp.ResourceLocked}
+		}
+		return err
+	}, amqp.ResourceLocked)
+	s.fail(holder.err)
+	if got {
+		work()
+		_ = holder.ch.Close()
+	}
+	return got
+}
+
+func inExclusiveUse(err error) bool { return strings.Contains(err.Error(), "exclusive use") }
