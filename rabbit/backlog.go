@@ -24,7 +24,7 @@ func (g *group) Backlog(ctx context.Context) (int64, error) {
 
 func (g *group) count(s *session) int64 {
 	g.mu.Lock()
-	l, own := g.layout, slices.Collect(maps.Keys(g.lanes))
+	l, listed, own := g.layout, g.listed, slices.Collect(maps.Keys(g.lanes))
 	g.mu.Unlock()
 	if l.stream != "" { // its length is reported seconds late
 		return -1
@@ -34,6 +34,11 @@ func (g *group) count(s *session) int64 {
 	for _, delay := range g.existingTiers(s) {
 		q, _ := s.inspect(g.scope.tier(delay))
 		total += int64(q.Messages)
+	}
+	if l.sharded {
+		if roster, _ := s.inspect(g.scope.roster()); roster.Consumers > listed {
+			return -1
+		}
 	}
 	for _, name := range l.queues {
 		q, exists := s.inspect(name)
@@ -50,7 +55,11 @@ func (g *group) count(s *session) int64 {
 				return -1
 			}
 			total += held
-			q.Consumers--
+			// Only a single active consumer is counted. Without a roster to
+			// rule out rivals, it takes a delivery to know that this is the one.
+			if !l.single || l.sharded || c.isActive() {
+				q.Consumers--
+			}
 		}
 		if q.Consumers > 0 {
 			return -1

@@ -2,15 +2,20 @@ package rabbit
 
 import (
 	"context"
-	"errors"
 	"fmt"
+	"strconv"
 	"time"
+
+	amqp "github.com/rabbitmq/amqp091-go"
 )
 
-// Every member waits in line at every shard, all with the same priority, so a
-// shard's number of consumers is the number of members. One that owns more than
-// its share gives a shard up and goes to the back of that line; the shard moves
-// down the line until it meets a member with room.
+// Every member waits in line at every shard, all with the same priority. One
+// that owns more than its share gives a shard up and goes to the back of that
+// line; the shard moves down the line until it meets a member with room.
+//
+// The broker does not count waiting consumers, so members also consume from an
+// empty queue, the roster: once while they are there at all, and once more
+// while they take shards.
 //
 // Consumer priorities would spread shards with less code. But a shard whose
 // takeover is pending delivers nothing until its owner, who is not told, has
@@ -18,9 +23,9 @@ import (
 
 const balanceEvery = 500 * time.Millisecond
 
-// share is the most shards that one of so many members keeps.
-func (m *member) share(members int) int {
-	members = max(members, 1)
+// share is the most shards that a member keeps, given the roster's consumers.
+func (m *member) share(listed int) int {
+	members := max(listed/2, 1)
 	return (len(m.layout.queues) + members - 1) / members
 }
 
@@ -30,25 +35,17 @@ func (m *member) claim(seat int, l lane, mayDecline bool) bool {
 	if !ok || !m.layout.sharded {
 		return true
 	}
-	members := 1
+	listed := 0
 	if mayDecline {
-		members = shard.consumer.rivals()
+		listed = shard.consumer.inspect(m.g.scope.roster()).Consumers
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if len(m.held) >= m.share(members) {
+	if len(m.held) >= m.share(listed) {
 		return false
 	}
 	m.held[seat] = l
 	return true
-}
-
-// rivals counts the queue's consumers, this one included, or returns 0.
-func (s *consumer) rivals() int {
-	s.calls.Lock()
-	defer s.calls.Unlock()
-	q, _ := s.ch.QueueDeclarePassive(s.queue, true, false, false, false, nil)
-	return q.Consumers
 }
 
 func (m *member) release(seat int) {
@@ -58,7 +55,7 @@ func (m *member) release(seat int) {
 }
 
 // shed revokes the shards beyond this member's share.
-func (m *member) shed(members int) {
+func (m *member) shed(listed int) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	kept := 0
@@ -70,28 +67,35 @@ func (m *member) shed(members int) {
 		select {
 		case <-l.Tenure().Revoked():
 		default:
-			if kept++; kept > m.share(members) {
+			if kept++; kept > m.share(listed) {
 				l.Tenure().Revoke()
 			}
 		}
 	}
 }
 
-// watch asks after the queues in turn, for balance and for health.
+// watch keeps the member on the roster and within its share, and asks after
+// the queues in turn, for its health.
 func (m *member) watch() {
 	s := &session{ctx: context.Background(), d: m.d, conn: m.conn}
+	r := &roster{s: s, g: m.g}
 	defer func() {
+		r.forget()
 		if s.ch != nil {
 			_ = s.ch.Close()
 		}
 	}()
-	previous := 0
-	for turn := 0; ; {
-		if m.pause(balanceEvery); m.life.Err() != nil {
-			return
-		}
+	for turn, silent := 0, 0; m.life.Err() == nil; {
+		m.mu.Lock()
+		wanted := m.wanted
+		m.mu.Unlock()
+		willing := wanted.Err() == nil
+
 		name := m.layout.queues[turn%len(m.layout.queues)]
 		overdue := time.AfterFunc(m.d.cfg.Lease/3, func() { m.setStalled(fmt.Errorf("rabbit: the broker is not answering for the queue %q", name)) })
+		if m.layout.sharded {
+			m.shed(r.update(willing))
+		}
 		q, exists := s.inspect(name)
 		overdue.Stop()
 		if !exists {
@@ -99,24 +103,63 @@ func (m *member) watch() {
 			m.stop(classify(s.err))
 			return
 		}
-		// A count can be off by one for the moment of a handover, so it takes two.
+		// A queue has no consumer for the moment of a handover, so ask it again.
 		var stalled error
-		if q.Consumers == 0 && previous == 0 && turn > 0 && m.isWanted() {
-			stalled = errors.New("rabbit: the queue " + name + " reports no consumer; it may have lost its quorum")
+		if q.Consumers > 0 || !willing {
+			turn, silent = turn+1, 0
+		} else if silent++; silent > 2 {
+			stalled = fmt.Errorf("rabbit: the queue %q reports no consumer; it may have lost its quorum", name)
 		}
 		m.setStalled(stalled)
-		m.shed(min(q.Consumers, previous))
-		if previous = q.Consumers; previous > 0 {
-			turn++
+
+		if !willing {
+			wanted = m.life
+		}
+		select {
+		case <-time.After(balanceEvery):
+		case <-wanted.Done():
 		}
 	}
 }
 
-func (m *member) isWanted() bool {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	return m.wanted.Err() == nil
+// roster is a member's consumers on the group's roster.
+type roster struct {
+	s       *session
+	g       *group
+	entries int
 }
+
+// update lists the member, and returns the roster's number of consumers.
+func (r *roster) update(willing bool) int {
+	want, name := 1, r.g.scope.roster()
+	if willing {
+		want = 2
+	}
+	for r.entries < want && r.s.try(func(ch *amqp.Channel) error {
+		_, err := ch.Consume(name, "member-"+strconv.Itoa(r.entries), true, false, false, false, nil)
+		return err
+	}) {
+		r.add(1)
+	}
+	if r.entries > want {
+		r.add(-1)
+		r.s.try(func(ch *amqp.Channel) error { return ch.Cancel("member-"+strconv.Itoa(r.entries), false) })
+	}
+	q, exists := r.s.inspect(name)
+	if !exists {
+		r.s.fail(r.g.missing())
+	}
+	return q.Consumers
+}
+
+func (r *roster) add(n int) {
+	r.entries += n
+	r.g.mu.Lock()
+	defer r.g.mu.Unlock()
+	r.g.listed += n
+}
+
+func (r *roster) forget() { r.add(-r.entries) }
 
 func (m *member) setStalled(err error) {
 	m.mu.Lock()

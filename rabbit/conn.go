@@ -61,7 +61,9 @@ func (d *Driver) dial(ctx context.Context, purpose string) (c *conn, err error) 
 	c.idle = make(chan *publisher, idleChannels)
 	if !c.borrowed { // a listener cannot be removed, so it would outlive the driver
 		blockings := c.NotifyBlocked(make(chan amqp.Blocking, 1))
+		d.open.Store(c, nil)
 		d.calls.Go(func() {
+			defer d.open.Delete(c)
 			for b := range blockings {
 				if b.Active {
 					c.blocked.Store(&b.Reason)

@@ -91,6 +91,12 @@ func (s *consumer) receive(m *amqp.Delivery) {
 	}
 }
 
+func (s *consumer) isActive() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.received > 0
+}
+
 // take waits for messages and appends them to dst, up to most and about maxBytes.
 func (s *consumer) take(ctx context.Context, dst []*amqp.Delivery, most, maxBytes int) ([]*amqp.Delivery, error) {
 	for {
@@ -166,7 +172,8 @@ func (s *consumer) ack(tags []uint64) (err error) {
 func (s *consumer) settledCount() (int64, error) {
 	s.calls.Lock()
 	defer s.calls.Unlock()
-	for last, trips := int64(-1), 0; ; trips++ {
+	last := int64(-1)
+	for range 100 {
 		if err := s.ch.Qos(s.prefetch, 0, false); err != nil {
 			return 0, err
 		}
@@ -175,10 +182,29 @@ func (s *consumer) settledCount() (int64, error) {
 		s.mu.Unlock()
 		if received == last {
 			return held, nil
-		} else if trips == 3 {
-			return int64(s.prefetch), nil
 		}
 		last = received
+	}
+	return int64(s.prefetch), nil
+}
+
+// inspect counts a queue's messages and consumers, or returns zeros.
+func (s *consumer) inspect(queue string) amqp.Queue {
+	s.calls.Lock()
+	defer s.calls.Unlock()
+	q, _ := s.ch.QueueDeclarePassive(queue, true, false, false, false, nil)
+	return q
+}
+
+// awaitLull waits, for a while, until no delivery is on its way: prefetch is
+// full, or the queue empty. One that crossed a cancellation would be put back
+// ahead of its predecessors.
+func (s *consumer) awaitLull() {
+	for range 100 {
+		empty := s.inspect(s.queue).Messages == 0
+		if held, err := s.settledCount(); err != nil || empty || held >= int64(s.prefetch) {
+			return
+		}
 	}
 }
 

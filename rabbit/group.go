@@ -30,6 +30,7 @@ type group struct {
 	mu     sync.Mutex
 	layout layout
 	lanes  map[*consumer]struct{} // this process's consumers on the queues
+	listed int                    // and on the roster
 }
 
 func (d *Driver) newGroup(spec driver.GroupSpec) (*group, error) {
@@ -178,6 +179,9 @@ func (g *group) ownQueues(s *session, sharded bool) layout {
 				s.fail(g.missing())
 			}
 		}
+		if sharded && !s.hasQueue(g.scope.roster()) {
+			s.fail(g.missing())
+		}
 		return l
 	}
 
@@ -188,6 +192,7 @@ func (g *group) ownQueues(s *session, sharded bool) layout {
 	if sharded {
 		args[amqp.SingleActiveConsumerArg] = true
 		s.exchange(g.scope.in(), amqp.ExchangeHeaders, amqp.Table{"alternate-exchange": g.scope.rest()})
+		s.quorumQueue(g.scope.roster(), nil)
 		s.exchange(g.scope.rest(), amqp.ExchangeFanout, nil)
 		for i, queue := range l.queues {
 			s.quorumQueue(queue, args)

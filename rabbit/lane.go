@@ -101,6 +101,9 @@ func (l *queueLane) Close(ctx context.Context, _ []driver.Receipt) error {
 		delete(l.m.g.lanes, l.consumer)
 		l.m.g.mu.Unlock()
 		if len(l.tags) > 0 && l.tenure.Err() == nil {
+			if l.m.g.spec.Inspect {
+				l.consumer.awaitLull()
+			}
 			err = l.consumer.flush(l.m.layout.single)
 		}
 		if closeErr := l.consumer.close(); err == nil {

@@ -103,7 +103,6 @@ func (g *group) Join(ctx context.Context) (driver.Member, error) {
 	for i := range seats {
 		m.workers.Go(func() { m.sit(i, attached) })
 	}
-	m.workers.Go(m.watch)
 	for range seats {
 		select {
 		case err = <-attached:
@@ -115,6 +114,7 @@ func (g *group) Join(ctx context.Context) (driver.Member, error) {
 			return nil, err
 		}
 	}
+	m.workers.Go(m.watch)
 	return m, nil
 }
 

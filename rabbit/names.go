@@ -61,6 +61,7 @@ func (s scope) rest() string       { return string(s) + "rest" } // exchange for
 func (s scope) side() string       { return string(s) + "side" } // exchange in front of its tiers and cursor
 func (s scope) shard(i int) string { return string(s) + strconv.Itoa(i) }
 func (s scope) unordered() string  { return string(s) + "all" }
+func (s scope) roster() string     { return string(s) + "members" } // an empty queue whose consumers count the members
 func (s scope) cursor() string     { return string(s) + "cursor" }
 func (s scope) lock() string       { return string(s) + "lock" }
 func (s scope) prefetch() string   { return string(s) + "prefetch" } // setting

@@ -51,6 +51,7 @@ type Driver struct {
 	frameMax atomic.Int64
 	bodyMax  atomic.Int64 // lowered when the broker reveals a smaller limit
 
+	open  sync.Map       // the set of *conn that the driver has to close
 	calls sync.WaitGroup // goroutines that end with their connection
 }
 
@@ -100,6 +101,11 @@ func (d *Driver) Close(ctx context.Context) error {
 	d.publishing.close(ctx)
 	d.control.close(ctx)
 	if d.cfg.Connection == nil {
+		for c := range d.open.Range { // those of members that were abandoned
+			if c, ok := c.(*conn); ok {
+				c.close(ctx)
+			}
+		}
 		d.calls.Wait()
 		return nil
 	}
