@@ -1,0 +1,201 @@
+package sqs
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"maps"
+	"net/http"
+	"net/url"
+	"regexp"
+	"time"
+
+	"github.com/aws/aws-sdk-go-v2/aws"
+	awshttp "github.com/aws/aws-sdk-go-v2/aws/transport/http"
+	"github.com/aws/aws-sdk-go-v2/config"
+	"github.com/aws/aws-sdk-go-v2/credentials"
+	"github.com/aws/aws-sdk-go-v2/service/sns"
+	"github.com/aws/aws-sdk-go-v2/service/sqs"
+	"github.com/aws/smithy-go/logging"
+
+	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/dsn"
+)
+
+// Limits that AWS documents.
+const (
+	maxBatch        = 10
+	maxWait         = 20 * time.Second
+	maxHold         = 12 * time.Hour
+	minRetention    = time.Minute
+	maxRetention    = 14 * 24 * time.Hour
+	maxReceiveCount = 1000
+	defaultMaxSize  = 256 << 10
+	maxSize         = 1 << 20
+)
+
+// Config describes the account and how topics map to it. The zero value takes
+// the region and credentials from the AWS SDK's default chain, and fans out
+// from a FIFO topic to a FIFO queue for each group.
+type Config struct {
+	// Region overrides the chain's.
+	Region string
+	// Profile picks a profile from the shared AWS configuration files.
+	Profile string
+	// Credentials replaces the chain's.
+	Credentials aws.CredentialsProvider
+	// Endpoint is the URL of an emulator. It serves SQS, SNS and STS alike.
+	Endpoint string
+	// TLS replaces the default TLS settings.
+	TLS *tls.Config
+
+	// AWS is the caller's own configuration, in place of the five fields above.
+	AWS *aws.Config
+	// SQS and SNS are the caller's own clients. Given SQS, nothing is loaded
+	// from the chain, and SNS is needed too unless Bare is set.
+	SQS *sqs.Client
+	SNS *sns.Client
+	// Account is the ID of the account that owns the topics. By default STS is
+	// asked, which needs no permission but does need a route to STS.
+	Account string
+
+	// Bare makes each topic one queue, without SNS. A topic then has one group.
+	Bare bool
+	// Standard uses standard topics and queues instead of FIFO ones. They cost
+	// less and keep no order, so subscriptions must be Unordered.
+	Standard bool
+	// Topics attaches topic names to what someone else made: an SNS topic's
+	// ARN, or a queue's URL, ARN or name.
+	Topics map[string]string
+
+	// Lease is the visibility timeout, renewed while a message is held. After a
+	// crash, messages wait up to Lease plus Wait. The default is 30 seconds.
+	Lease time.Duration
+	// Wait is the length of a long poll, from 1 to 20 seconds. Shutdown lets an
+	// open poll end, so a longer one makes stopping slower and idling cheaper.
+	// The default is 5 seconds.
+	Wait time.Duration
+	// Retention is how long a new queue keeps messages. The default, and what a
+	// dead-letter queue always gets, is the longest: 14 days.
+	Retention time.Duration
+	// MaxReceives is the maxReceiveCount after which SQS itself moves a message
+	// to the group's default dead-letter queue. Every restart counts against
+	// messages that no handler saw, so the default is the highest: 1,000.
+	MaxReceives int
+}
+
+func init() { driver.Register("sqs", open) }
+
+func open(ctx context.Context, rawURL string, _ driver.Env) (driver.Driver, error) {
+	cfg, err := parseURL(rawURL)
+	if err != nil {
+		return nil, fmt.Errorf("sqs: %w", err)
+	}
+	d, err := New(ctx, cfg)
+	if err != nil {
+		return nil, err
+	}
+	return d, nil
+}
+
+func parseURL(rawURL string) (Config, error) {
+	u, err := dsn.Parse(rawURL, 0)
+	if err != nil {
+		return Config{}, err
+	}
+	if len(u.Hosts) > 1 || u.Path != "" {
+		return Config{}, errors.New("the broker URL takes one region and no path: write it like sqs://us-east-1")
+	}
+	cfg := Config{
+		Region: u.Hosts[0], Profile: u.String("profile", ""), Endpoint: u.String("endpoint", ""), TLS: u.TLS(false),
+		Account: u.String("account", ""), Bare: u.Bool("bare", false), Standard: u.Bool("standard", false),
+		Lease: u.Duration("lease", 0), Wait: u.Duration("wait", 0), Retention: u.Duration("retention", 0),
+		MaxReceives: u.Int("max_receives", 0),
+	}
+	if (u.User == "") != (u.Password == "") {
+		return Config{}, errors.New("the broker URL has half an access key: write sqs://KEY_ID:SECRET@region, or neither for the AWS credential chain")
+	}
+	if u.User != "" {
+		cfg.Credentials = credentials.NewStaticCredentialsProvider(u.User, u.Password, "")
+	}
+	return cfg, u.Err()
+}
+
+var (
+	regionPattern  = regexp.MustCompile(`^[a-z0-9-]*$`)
+	accountPattern = regexp.MustCompile(`^([0-9]{12})?$`)
+)
+
+func (c Config) withDefaults() Config {
+	c.Topics = maps.Clone(c.Topics)
+	c.Lease = cmp.Or(c.Lease, 30*time.Second)
+	c.Wait = cmp.Or(c.Wait, 5*time.Second)
+	c.Retention = cmp.Or(c.Retention, maxRetention)
+	c.MaxReceives = cmp.Or(c.MaxReceives, maxReceiveCount)
+	return c
+}
+
+func (c Config) validate() error {
+	connection := c.Region != "" || c.Profile != "" || c.Credentials != nil || c.Endpoint != "" || c.TLS != nil
+	switch {
+	case connection && (c.AWS != nil || c.SQS != nil):
+		return errors.New("with Config.AWS or Config.SQS, set the region, profile, credentials, endpoint and TLS there instead")
+	case c.SQS != nil && c.SNS == nil && !c.Bare:
+		return errors.New("set Config.SNS beside Config.SQS, or set Bare to use queues alone")
+	case !regionPattern.MatchString(c.Region):
+		return errors.New("the region must be a name such as us-east-1: an emulator's address goes in endpoint, as in sqs://us-east-1?endpoint=http://127.0.0.1:5000")
+	case !accountPattern.MatchString(c.Account):
+		return errors.New("account must be an AWS account ID of 12 digits")
+	case !wholeSeconds(c.Lease, time.Second, maxHold/2):
+		return errors.New("lease must be whole seconds, from 1s to 6h")
+	case !wholeSeconds(c.Wait, time.Second, maxWait):
+		return errors.New("wait must be whole seconds, from 1s to 20s")
+	case !wholeSeconds(c.Retention, minRetention, maxRetention):
+		return errors.New("retention must be whole seconds, from 1m to 336h (14 days)")
+	case c.MaxReceives < 1 || c.MaxReceives > maxReceiveCount:
+		return errors.New("max_receives must be from 1 to 1000")
+	case c.Endpoint == "":
+		return nil
+	}
+	u, err := url.Parse(c.Endpoint)
+	if err != nil || (u.Scheme != "http" && u.Scheme != "https") || u.Host == "" || u.User != nil || u.RawQuery != "" {
+		return errors.New("endpoint must be a URL such as http://127.0.0.1:5000, with no user or parameters")
+	}
+	if c.TLS != nil && u.Scheme == "http" {
+		return errors.New("TLS is set but the endpoint is plain http: use https")
+	}
+	return nil
+}
+
+func wholeSeconds(d, least, most time.Duration) bool {
+	return d >= least && d <= most && d%time.Second == 0
+}
+
+// seconds rounds up, so that a wait is never cut short.
+func seconds(d time.Duration) int32 { return int32((d + time.Second - 1) / time.Second) }
+
+// load runs the SDK's chain. The transport is the driver's to close.
+func (c Config) load(ctx context.Context) (aws.Config, *http.Transport, error) {
+	loaded, err := config.LoadDefaultConfig(ctx, config.WithRegion(c.Region), config.WithSharedConfigProfile(c.Profile),
+		config.WithCredentialsProvider(c.Credentials), config.WithBaseEndpoint(c.Endpoint), config.WithLogger(logging.Nop{}))
+	if err != nil {
+		return loaded, nil, fmt.Errorf("loading the AWS configuration: %w", err)
+	}
+	base, ok := loaded.HTTPClient.(*awshttp.BuildableClient) // carries AWS_CA_BUNDLE
+	if !ok {
+		base = awshttp.NewBuildableClient()
+	}
+	transport := base.GetTransport()
+	// With the SDK's ten, most overlapping calls would pay for a handshake.
+	transport.MaxIdleConns, transport.MaxIdleConnsPerHost = 512, 256
+	if c.TLS != nil {
+		transport.TLSClientConfig = c.TLS.Clone()
+	}
+	loaded.HTTPClient = &http.Client{
+		Transport:     transport,
+		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
+	}
+	return loaded, transport, nil
+}

@@ -1,0 +1,138 @@
+package sqs
+
+import (
+	"context"
+	"crypto/rand"
+	"time"
+
+	"github.com/aws/aws-sdk-go-v2/aws"
+	"github.com/aws/aws-sdk-go-v2/service/sqs"
+	"github.com/aws/aws-sdk-go-v2/service/sqs/types"
+
+	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/sqs/internal/wire"
+)
+
+// polled is the result of one poll, with a hold for each delivery.
+type polled struct {
+	deliveries []driver.Delivery
+	holds      []*hold
+	err        error
+}
+
+// Fetch polls only while it is called, so nothing is received that the engine
+// has no room for or would not renew.
+func (l *lane) Fetch(ctx context.Context, dst []driver.Delivery, maxBytes int) (int, error) {
+	for failures := 0; ctx.Err() == nil; {
+		// A receive has no limit in bytes, so go by the sizes last seen.
+		p := l.await(ctx, max(1, min(len(dst), maxBatch, maxBytes/max(1, l.largest))))
+		switch {
+		case p.err == nil && len(p.deliveries) > 0:
+			return l.adopt(dst, p), nil
+		case p.err == nil:
+			failures, l.attemptID = 0, nil
+		case refused(p.err):
+			return 0, setupError("sqs: receiving from queue "+l.queue.name(), p.err)
+		default:
+			pause(ctx, failures)
+			failures++
+		}
+	}
+	return 0, ctx.Err()
+}
+
+// await runs one poll. If ctx ends first, the poll goes on and releases what it gets.
+func (l *lane) await(ctx context.Context, count int) polled {
+	in := l.request(count)
+	result := make(chan polled)
+	l.background.Go(func() {
+		p := l.poll(in)
+		select {
+		case result <- p:
+		case <-ctx.Done():
+			if p.err == nil {
+				p.err = l.settle(l.life, release, p.holds)
+			}
+			if p.err != nil && !refused(p.err) && !neverSent(p.err) {
+				l.mu.Lock()
+				defer l.mu.Unlock()
+				l.stranded = p.err
+			}
+		}
+	})
+	select {
+	case p := <-result:
+		return p
+	case <-ctx.Done():
+		l.attemptID = nil
+		return polled{err: ctx.Err()}
+	}
+}
+
+func (l *lane) request(count int) *sqs.ReceiveMessageInput {
+	// A FIFO receive repeated under its ID returns the messages whose response was lost.
+	if l.queue.fifo() && (l.attemptID == nil || time.Since(l.attemptTime) > min(l.lease+l.wait(), 4*time.Minute)) {
+		l.attemptID, l.attemptTime = aws.String(rand.Text()), time.Now()
+	}
+	return &sqs.ReceiveMessageInput{
+		QueueUrl: &l.queue.url, MaxNumberOfMessages: int32(count), ReceiveRequestAttemptId: l.attemptID,
+		// The lease starts at an unknown moment of the poll, so it is counted from
+		// the request and lengthened by the wait.
+		WaitTimeSeconds: seconds(l.wait()), VisibilityTimeout: seconds(l.lease + l.wait()),
+		MessageAttributeNames:       []string{"All"},
+		MessageSystemAttributeNames: []types.MessageSystemAttributeName{types.MessageSystemAttributeNameAll},
+	}
+}
+
+func (l *lane) poll(in *sqs.ReceiveMessageInput) (p polled) {
+	start, visibility := time.Now(), time.Duration(in.VisibilityTimeout)*time.Second
+	ctx, cancel := context.WithTimeout(l.life, l.wait()+min(requestTimeout, l.lease-l.margin()))
+	defer cancel()
+	out, err := l.group.d.sqs.ReceiveMessage(ctx, in, sqsOnce)
+	l.note("receiving from", err)
+	if err != nil {
+		return polled{err: err}
+	}
+	var early []*hold
+	for i := range out.Messages {
+		m := message(&out.Messages[i])
+		h := &hold{handle: out.Messages[i].ReceiptHandle, received: start, expires: start.Add(visibility), delay: m.Early()}
+		if h.delay > 0 {
+			early = append(early, h)
+			continue
+		}
+		p.deliveries, p.holds = append(p.deliveries, m.Delivery()), append(p.holds, h)
+	}
+	// If this fails they return when their lease ends, and the engine delays them again.
+	_ = l.settle(ctx, postponement, early)
+	// After a slow response, too little lease is left to wait for the engine's renewal.
+	if time.Until(start.Add(visibility)) < l.lease*3/4 {
+		p.err = l.settle(l.life, renewal, p.holds)
+	}
+	return p
+}
+
+func message(m *types.Message) wire.Message {
+	headers := make([]driver.Header, 0, len(m.MessageAttributes))
+	for name, a := range m.MessageAttributes {
+		value := string(a.BinaryValue)
+		if a.StringValue != nil {
+			value = *a.StringValue
+		}
+		headers = append(headers, driver.Header{Name: name, Value: value})
+	}
+	return wire.Message{ID: aws.ToString(m.MessageId), Body: aws.ToString(m.Body), Attributes: headers, System: m.Attributes}
+}
+
+func (l *lane) adopt(dst []driver.Delivery, p polled) int {
+	l.attemptID, l.largest = nil, 0
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	n := copy(dst, p.deliveries)
+	for i, h := range p.holds[:n] {
+		l.seq++
+		l.held[l.seq], h.seq, dst[i].Receipt.Seq = h, l.seq, l.seq
+		l.largest = max(l.largest, len(dst[i].Body))
+	}
+	return n
+}

@@ -1,0 +1,234 @@
+package sqs
+
+import (
+	"context"
+	"fmt"
+	"strconv"
+	"strings"
+	"sync/atomic"
+
+	"github.com/aws/aws-sdk-go-v2/service/sqs"
+	"github.com/aws/aws-sdk-go-v2/service/sqs/types"
+
+	"github.com/ferry/ferry/broker/driver"
+)
+
+// Below this maxReceiveCount, a few deployments are enough to dead-letter a
+// message that no handler saw.
+const fewReceives = 10
+
+type group struct {
+	d       *Driver
+	spec    driver.GroupSpec
+	options options
+	queue   atomic.Pointer[queue]
+	joined  atomic.Bool
+}
+
+// Group implements driver.Driver.
+func (d *Driver) Group(ctx context.Context, spec driver.GroupSpec) (driver.Group, error) {
+	g := &group{d: d, spec: spec}
+	var err error
+	switch {
+	case spec.Hold > maxHold:
+		err = driver.Errorf(driver.ErrUnsupported,
+			"SQS holds a message for at most 12h, and this subscription's attempts and backoff can take %v: shorten them, or set Unordered", spec.Hold)
+	case !spec.Start.Time.IsZero():
+		err = driver.Errorf(driver.ErrUnsupported, "SQS keeps no history, so a group cannot start at a time: leave Start unset")
+	default:
+		if g.options, err = readOptions(spec); err == nil {
+			err = g.prepare(ctx)
+		}
+	}
+	if err != nil {
+		return nil, fmt.Errorf("sqs: %w", err)
+	}
+	if q := g.queue.Load(); q.maxReceives() > 0 && q.maxReceives() < fewReceives {
+		spec.Logger.WarnContext(ctx, "sqs: the queue's redrive policy counts restarts too, and may dead-letter unhandled messages: raise maxReceiveCount",
+			"queue", q.name(), "max_receive_count", q.maxReceives())
+	}
+	return g, nil
+}
+
+func (g *group) prepare(ctx context.Context) error {
+	q, err := g.locate(ctx)
+	if err == nil {
+		g.queue.Store(q)
+	}
+	return err
+}
+
+func (g *group) locate(ctx context.Context) (*queue, error) {
+	d, spec := g.d, g.spec
+	if g.options.queue != "" {
+		q, err := d.findQueue(ctx, g.options.queue)
+		if err != nil {
+			return nil, err
+		}
+		return q, g.checkLoneQueue(q)
+	}
+	_, foreign := d.cfg.Topics[spec.Topic]
+	if !foreign { // Refuse before creating anything.
+		if err := g.checkKind("topic "+strconv.Quote(spec.Topic), !d.cfg.Standard); err != nil {
+			return nil, err
+		}
+	}
+	t, q, err := d.resolve(ctx, driver.TopicSpec{Name: spec.Topic, Create: spec.Create, DeadLetters: spec.Inspect})
+	switch {
+	case err != nil:
+		return nil, err
+	case t == nil:
+		return q, g.claim(ctx, q)
+	case spec.Inspect:
+		if q, err := d.findQueue(ctx, d.cfg.queueName(spec.Topic)); !notFound(err) {
+			return q, err
+		}
+	}
+	return g.fanOut(ctx, t)
+}
+
+func (g *group) checkKind(what string, fifo bool) error {
+	switch {
+	case fifo:
+		return nil
+	case !g.spec.Unordered:
+		return driver.Errorf(driver.ErrUnsupported, "%s is standard and keeps no order: set Subscription.Unordered, or use FIFO", what)
+	case g.spec.AtMostOnce:
+		return driver.Errorf(driver.ErrUnsupported, "%s is standard and can repeat a deleted message: drop AtMostOnce, or use FIFO", what)
+	}
+	return nil
+}
+
+// checkLoneQueue refuses what only a subscription of the group's own could give.
+func (g *group) checkLoneQueue(q *queue) error {
+	switch {
+	case g.options.filterPolicy != "":
+		return driver.Errorf(driver.ErrUnsupported, "sqs.FilterPolicy needs an SNS topic, and this group reads queue %s directly: use Subscription.Filter", q.name())
+	case g.spec.Start.Latest:
+		return driver.Errorf(driver.ErrUnsupported, "queue %s cannot skip what it already holds: leave Start unset, or purge it", q.name())
+	}
+	return g.checkKind("queue "+q.name(), q.fifo())
+}
+
+// claim makes this the one group of a topic that is a queue. A second would
+// take half of the messages.
+func (g *group) claim(ctx context.Context, q *queue) error {
+	if err := g.checkLoneQueue(q); err != nil || g.spec.Inspect {
+		return err
+	}
+	tags, err := g.d.tags(ctx, q)
+	if err != nil {
+		return err
+	}
+	owner := tags[groupTag]
+	if owner != "" && owner != g.spec.Name {
+		return driver.Errorf(driver.ErrUnsupported,
+			"topic %q is the queue %s, which has room for one group, and that is %q: use that group, remove the queue's %s tag, or fan out through SNS",
+			g.spec.Topic, q.name(), owner, groupTag)
+	}
+	if !g.spec.Create || tags[formatTag] == "" {
+		return nil
+	}
+	if owner == "" {
+		if _, err := g.d.sqs.TagQueue(ctx, &sqs.TagQueueInput{QueueUrl: &q.url, Tags: map[string]string{groupTag: g.spec.Name}}); err != nil {
+			return setupError("tagging queue "+q.name(), err)
+		}
+	}
+	if strings.HasSuffix(g.spec.Topic, deadLetterSuffix) {
+		return nil
+	}
+	return g.d.addBackstop(ctx, q, g.spec)
+}
+
+// groupQueueName follows the topic's kind, which for a foreign one may not be Config's.
+func groupQueueName(t *topic, spec driver.GroupSpec) string {
+	return (&Config{Standard: !t.fifo()}).queueName(spec.Topic, spec.Name)
+}
+
+// fanOut finds or makes the group's own queue, and its subscription to the topic.
+func (g *group) fanOut(ctx context.Context, t *topic) (*queue, error) {
+	d, spec := g.d, g.spec
+	if err := g.checkKind("topic "+t.arn, t.fifo()); err != nil {
+		return nil, err
+	}
+	name := groupQueueName(t, spec)
+	q, err := d.findQueue(ctx, name)
+	if notFound(err) {
+		if !spec.Create {
+			return nil, driver.Errorf(driver.ErrNotFound,
+				"group %q of topic %q does not exist: create queue %s and subscribe it, set Provision, or name a queue with sqs.Queue", spec.Name, spec.Topic, name)
+		}
+		q, err = d.createQueue(ctx, name, d.cfg.Retention)
+	}
+	if err != nil {
+		return nil, err
+	}
+	f := routeFilter(spec.Filter)
+	if g.options.filterPolicy != "" {
+		f = filter{policy: g.options.filterPolicy, given: true}
+	}
+	err = d.subscribe(ctx, t, q, f, spec.Create)
+	if denied(err) && !spec.Create {
+		spec.Logger.WarnContext(ctx, "sqs: not permitted to check that the queue is subscribed to its topic", "queue", name, "error", err)
+		return q, nil
+	}
+	// SQS wants a dead-letter queue of the same kind.
+	if err != nil || !spec.Create || spec.Inspect || q.fifo() == d.cfg.Standard {
+		return q, err
+	}
+	return q, d.addBackstop(ctx, q, spec)
+}
+
+// existingQueue finds a group's queue, whatever the group's settings are.
+func (d *Driver) existingQueue(ctx context.Context, spec driver.GroupSpec) (*queue, error) {
+	o, err := readOptions(spec)
+	if err != nil {
+		return nil, err
+	}
+	if o.queue != "" {
+		return d.findQueue(ctx, o.queue)
+	}
+	t, q, err := d.resolve(ctx, driver.TopicSpec{Name: spec.Topic})
+	if err != nil {
+		return nil, err
+	}
+	if t != nil {
+		return d.findQueue(ctx, groupQueueName(t, spec))
+	}
+	tags, err := d.tags(ctx, q)
+	if owner := tags[groupTag]; owner != "" && owner != spec.Name {
+		return nil, driver.Errorf(driver.ErrNotFound, "topic %q has no group %q: its queue belongs to %q", spec.Topic, spec.Name, owner)
+	}
+	return q, err
+}
+
+func (g *group) Join(ctx context.Context) (driver.Member, error) {
+	if g.joined.Swap(true) {
+		if err := g.prepare(ctx); err != nil {
+			return nil, fmt.Errorf("sqs: %w", err)
+		}
+	}
+	return newMember(g), nil
+}
+
+// Backlog is SQS's own estimate, which can trail by a minute.
+func (g *group) Backlog(ctx context.Context) (int64, error) {
+	q := g.queue.Load()
+	counts := []types.QueueAttributeName{
+		types.QueueAttributeNameApproximateNumberOfMessages,
+		types.QueueAttributeNameApproximateNumberOfMessagesNotVisible,
+		types.QueueAttributeNameApproximateNumberOfMessagesDelayed,
+	}
+	out, err := g.d.sqs.GetQueueAttributes(ctx, &sqs.GetQueueAttributesInput{QueueUrl: &q.url, AttributeNames: counts})
+	if err != nil {
+		return -1, setupError("sqs: counting queue "+q.name(), err)
+	}
+	var total int64
+	for _, name := range counts {
+		n, _ := strconv.ParseInt(out.Attributes[string(name)], 10, 64)
+		total += n
+	}
+	return total, nil
+}
+
+func (*group) Close(context.Context) error { return nil }

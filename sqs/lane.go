@@ -1,0 +1,77 @@
+package sqs
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strconv"
+	"sync"
+	"time"
+
+	"github.com/ferry/ferry/broker/driver"
+)
+
+// ackDelay gathers deletes into batches. A FIFO key's next receive waits for it.
+const ackDelay = 10 * time.Millisecond
+
+// lane is a series of polls, and the leases on what they returned.
+type lane struct {
+	*member
+	number int
+	lease  time.Duration
+	tenure driver.Tenure
+
+	// life outlasts the engine's contexts, because SQS goes on with a poll whose
+	// client has hung up, and hides the messages that nobody receives.
+	life       context.Context
+	end        context.CancelFunc
+	background sync.WaitGroup
+	closing    chan struct{}
+
+	// These belong to Fetch.
+	attemptID   *string
+	attemptTime time.Time
+	largest     int
+
+	mu       sync.Mutex
+	held     map[int64]*hold // by Receipt.Seq
+	seq      int64
+	stranded error // why something that a stopped Fetch received may still be hidden
+}
+
+func newLane(m *member, number int) *lane {
+	l := &lane{member: m, number: number, lease: m.group.d.cfg.Lease, held: map[int64]*hold{}, closing: make(chan struct{})}
+	l.tenure.Name = m.queue.name() + "/" + strconv.Itoa(number)
+	l.tenure.Window, l.tenure.Lease, l.tenure.AckDelay = m.window(), l.lease, ackDelay
+	l.life, l.end = context.WithCancel(context.Background())
+	l.background.Go(l.watchLeases)
+	return l
+}
+
+func (l *lane) Tenure() *driver.Tenure { return &l.tenure }
+
+func (l *lane) Ack(ctx context.Context, receipts []driver.Receipt) error {
+	return l.settle(ctx, deletion, l.lookup(receipts, true))
+}
+
+func (l *lane) Extend(ctx context.Context, receipts []driver.Receipt) error {
+	return l.settle(ctx, renewal, l.lookup(receipts, false))
+}
+
+func (l *lane) Close(ctx context.Context, unfinished []driver.Receipt) error {
+	defer func() { l.free <- l.number }()
+	defer l.end()
+	defer context.AfterFunc(ctx, l.end)()
+
+	// After a loss the receipts may be another member's by now, and the rest expire soon.
+	var err error
+	if l.tenure.Err() == nil {
+		err = l.settle(ctx, release, l.lookup(unfinished, true))
+	}
+	close(l.closing)
+	l.background.Wait()
+	if l.stranded != nil {
+		err = errors.Join(err, fmt.Errorf("sqs: messages of queue %s may stay hidden for %v: %w", l.queue.name(), l.lease+l.wait(), l.stranded))
+	}
+	return err
+}

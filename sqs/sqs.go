@@ -1,0 +1,150 @@
+// Package sqs runs Ferry on Amazon SQS and SNS. Importing it registers the
+// scheme sqs, as in sqs://us-east-1.
+//
+// A topic is an SNS FIFO topic, and each group a FIFO queue subscribed to it.
+// [Config] chooses bare or standard queues instead, and attaches to existing
+// ones. Package sqslambda runs the same handlers in AWS Lambda.
+package sqs
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"sync/atomic"
+
+	"github.com/aws/aws-sdk-go-v2/aws"
+	"github.com/aws/aws-sdk-go-v2/service/sns"
+	"github.com/aws/aws-sdk-go-v2/service/sqs"
+	"github.com/aws/aws-sdk-go-v2/service/sts"
+
+	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/sqs/internal/wire"
+)
+
+const system = "sqs"
+
+// Driver is a connection to one AWS account and region. Pass it to broker.New.
+type Driver struct {
+	cfg       Config
+	sqs       *sqs.Client
+	sns       *sns.Client
+	sts       *sts.Client
+	transport *http.Transport // nil if the caller brought the client
+
+	arnPrefix atomic.Pointer[string] // of every topic, once known
+	lastTopic atomic.Pointer[string] // an ARN for Ping to try SNS with
+}
+
+var _ driver.Driver = (*Driver)(nil)
+
+// New connects. It fails at once if SQS is unreachable or refuses the credentials.
+func New(ctx context.Context, cfg Config) (*Driver, error) {
+	d := &Driver{cfg: cfg.withDefaults(), sqs: cfg.SQS, sns: cfg.SNS}
+	if err := d.connect(ctx); err != nil {
+		_ = d.Close(ctx)
+		return nil, fmt.Errorf("sqs: %w", err)
+	}
+	return d, nil
+}
+
+func (d *Driver) connect(ctx context.Context) error {
+	if err := d.cfg.validate(); err != nil {
+		return err
+	}
+	base := d.cfg.AWS
+	if base == nil && d.sqs == nil {
+		loaded, transport, err := d.cfg.load(ctx)
+		if err != nil {
+			return err
+		}
+		base, d.transport = &loaded, transport
+	}
+	if d.sqs == nil {
+		d.sqs = sqs.NewFromConfig(*base)
+	}
+	if d.sns == nil && base != nil {
+		d.sns = sns.NewFromConfig(*base)
+	}
+	options := d.sqs.Options()
+	if base == nil {
+		base = &aws.Config{Region: options.Region, Credentials: options.Credentials, HTTPClient: options.HTTPClient, BaseEndpoint: options.BaseEndpoint}
+	}
+	d.sts = sts.NewFromConfig(*base)
+	if options.Region == "" {
+		return errors.New("no AWS region is set: name one, as in sqs://us-east-1, or set AWS_REGION")
+	}
+	if options.Credentials != nil {
+		if _, err := options.Credentials.Retrieve(ctx); err != nil {
+			return fmt.Errorf("no AWS credentials: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, a profile or a role: %w", err)
+		}
+	}
+	return d.ping(ctx)
+}
+
+// SQS returns the native SQS client.
+func (d *Driver) SQS() *sqs.Client { return d.sqs }
+
+// SNS returns the native SNS client, or nil if Config had an SQS client alone.
+func (d *Driver) SNS() *sns.Client { return d.sns }
+
+// Abilities implements driver.Driver.
+func (*Driver) Abilities() driver.Abilities {
+	return driver.Abilities{System: system, Durable: true, AtMostOnce: true, Positions: true, Binding: wire.Binding()}
+}
+
+// Topic implements driver.Driver.
+func (d *Driver) Topic(ctx context.Context, spec driver.TopicSpec) (driver.Sender, error) {
+	t, q, err := d.resolve(ctx, spec)
+	if err == nil && t != nil && spec.DeadLetters {
+		err = d.keepDeadLetters(ctx, t, spec)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("sqs: %w", err)
+	}
+	if t == nil {
+		return d.queueSender(q), nil
+	}
+	d.lastTopic.Store(&t.arn)
+	return d.topicSender(t), nil
+}
+
+// Private implements driver.Driver. A group's private way in is its queue.
+func (d *Driver) Private(ctx context.Context, spec driver.GroupSpec) (driver.Sender, error) {
+	q, err := d.existingQueue(ctx, spec)
+	if err != nil {
+		return nil, fmt.Errorf("sqs: %w", err)
+	}
+	return d.queueSender(q), nil
+}
+
+// Ping implements driver.Driver.
+func (d *Driver) Ping(ctx context.Context) error {
+	if err := d.ping(ctx); err != nil {
+		return fmt.Errorf("sqs: %w", err)
+	}
+	return nil
+}
+
+// ping needs no permission: AWS says "missing" or "denied" only to a caller
+// whose signature it has accepted.
+func (d *Driver) ping(ctx context.Context) error {
+	answered := func(err error) bool { return err == nil || missing(err) || denied(err) }
+	if _, err := d.sqs.GetQueueUrl(ctx, &sqs.GetQueueUrlInput{QueueName: aws.String("ferry-ping")}, sqsOnce); !answered(err) {
+		return setupError("reaching SQS", err)
+	}
+	if arn := d.lastTopic.Load(); arn != nil {
+		if _, err := d.sns.GetTopicAttributes(ctx, &sns.GetTopicAttributesInput{TopicArn: arn}, snsOnce); !answered(err) {
+			return setupError("reaching SNS", err)
+		}
+	}
+	return nil
+}
+
+// Close implements driver.Driver.
+func (d *Driver) Close(context.Context) error {
+	if d.transport != nil {
+		d.transport.CloseIdleConnections()
+	}
+	return nil
+}
