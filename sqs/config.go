@@ -10,6 +10,8 @@ import (
 	"net/http"
 	"net/url"
 	"regexp"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
@@ -22,6 +24,7 @@ import (
 
 	"github.com/ferry/ferry/broker/driver"
 	"github.com/ferry/ferry/internal/dsn"
+	"github.com/ferry/ferry/sqs/internal/wire"
 )
 
 // Limits that AWS documents.
@@ -69,6 +72,10 @@ type Config struct {
 	// Topics attaches topic names to what someone else made: an SNS topic's
 	// ARN, or a queue's URL, ARN or name.
 	Topics map[string]string
+	// Attributes names up to four headers that get a message attribute of their
+	// own, for filter policies and other readers; the optional part of the
+	// envelope is then packed. By default headers get what the envelope leaves.
+	Attributes []string
 
 	// Lease is the visibility timeout, renewed while a message is held. After a
 	// crash, messages wait up to Lease plus Wait. The default is 30 seconds.
@@ -114,6 +121,9 @@ func parseURL(rawURL string) (Config, error) {
 		Lease: u.Duration("lease", 0), Wait: u.Duration("wait", 0), Retention: u.Duration("retention", 0),
 		MaxReceives: u.Int("max_receives", 0),
 	}
+	if names := u.String("attributes", ""); names != "" {
+		cfg.Attributes = strings.Split(names, ",")
+	}
 	if (u.User == "") != (u.Password == "") {
 		return Config{}, errors.New("the broker URL has half an access key: write sqs://KEY_ID:SECRET@region, or neither for the AWS credential chain")
 	}
@@ -129,7 +139,7 @@ var (
 )
 
 func (c Config) withDefaults() Config {
-	c.Topics = maps.Clone(c.Topics)
+	c.Topics, c.Attributes = maps.Clone(c.Topics), slices.Clone(c.Attributes)
 	c.Lease = cmp.Or(c.Lease, 30*time.Second)
 	c.Wait = cmp.Or(c.Wait, 5*time.Second)
 	c.Retention = cmp.Or(c.Retention, maxRetention)
@@ -156,6 +166,8 @@ func (c Config) validate() error {
 		return errors.New("retention must be whole seconds, from 1m to 336h (14 days)")
 	case c.MaxReceives < 1 || c.MaxReceives > maxReceiveCount:
 		return errors.New("max_receives must be from 1 to 1000")
+	case len(c.Attributes) > wire.MaxPinned || slices.ContainsFunc(c.Attributes, badAttributeName):
+		return fmt.Errorf("attributes takes at most %d header names, of letters, digits, '_', '-' and inner dots", wire.MaxPinned)
 	case c.Endpoint == "":
 		return nil
 	}
@@ -167,6 +179,10 @@ func (c Config) validate() error {
 		return errors.New("TLS is set but the endpoint is plain http: use https")
 	}
 	return nil
+}
+
+func badAttributeName(name string) bool {
+	return !wire.ValidAttribute(driver.Header{Name: name, Value: "any"})
 }
 
 func wholeSeconds(d, least, most time.Duration) bool {

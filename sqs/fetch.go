@@ -30,7 +30,9 @@ func (l *lane) Fetch(ctx context.Context, dst []driver.Delivery, maxBytes int) (
 		case p.err == nil && len(p.deliveries) > 0:
 			return l.adopt(dst, p), nil
 		case p.err == nil:
-			failures, l.attemptID = 0, nil
+			if failures, l.attemptID = 0, nil; l.wait() == 0 {
+				pause(ctx, 2)
+			}
 		case refused(p.err):
 			return 0, setupError("sqs: receiving from queue "+l.queue.name(), p.err)
 		default:

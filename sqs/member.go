@@ -57,10 +57,15 @@ func (*member) Close(context.Context) error { return nil }
 
 // wait is short enough for an open poll to end, and be released, within the drain.
 func (m *member) wait() time.Duration {
-	if m.group.spec.Inspect {
-		return time.Second
+	wait := min(m.group.d.cfg.Wait, (m.group.spec.Drain / 2).Truncate(time.Second))
+	// The SDK leaves out a wait of zero, and then the queue's own applies.
+	if m.queue.attributes["ReceiveMessageWaitTimeSeconds"] != "0" {
+		wait = max(wait, time.Second)
 	}
-	return max(time.Second, min(m.group.d.cfg.Wait, (m.group.spec.Drain/2).Truncate(time.Second)))
+	if m.group.spec.Inspect {
+		return min(wait, time.Second)
+	}
+	return wait
 }
 
 // window is small: what one member holds no other can take, and costs renewals.

@@ -35,8 +35,8 @@ func Queue(queue string) driver.Option {
 }
 
 // FilterPolicy sets the SNS filter policy of the group's subscription, as JSON,
-// in place of the one made from Subscription.Filter. It sees only headers that
-// travel as attributes of their own.
+// in place of the one made from Subscription.Filter. It cannot see a packed
+// header, so publishers must list the ones it tests in [Config.Attributes].
 func FilterPolicy(policy string) driver.Option {
 	return option(func(o *options) error {
 		var keys map[string]json.RawMessage

@@ -89,8 +89,8 @@ func (d *Driver) SQS() *sqs.Client { return d.sqs }
 func (d *Driver) SNS() *sns.Client { return d.sns }
 
 // Abilities implements driver.Driver.
-func (*Driver) Abilities() driver.Abilities {
-	return driver.Abilities{System: system, Durable: true, AtMostOnce: true, Positions: true, Binding: wire.Binding()}
+func (d *Driver) Abilities() driver.Abilities {
+	return driver.Abilities{System: system, Durable: true, AtMostOnce: true, Positions: true, Binding: wire.Binding(d.cfg.Attributes)}
 }
 
 // Topic implements driver.Driver.

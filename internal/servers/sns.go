@@ -15,6 +15,48 @@ var SNS = &Kind{
 	configure: configureSNS,
 }
 
+// motoMain runs moto with one request at a time. As shipped, its threads share
+// queues without a lock, so overlapping deletes bring messages back; and its
+// long poll spins, and goes on trusting the groups that were in flight when it
+// began. Here a long poll is moto's own short one, repeated when the queue changes.
+const motoMain = `
+import io, logging, threading, time
+from moto.moto_server.werkzeug_app import DomainDispatcherApplication as App
+from moto.server import main
+from moto.sqs import models
+
+turn = threading.RLock()
+models.Condition = lambda: threading.Condition(turn)
+
+def one_at_a_time(self, environ, start, serve=App.__call__):
+    if environ.get("CONTENT_LENGTH"):  # a stalled upload must not hold the lock
+        environ["wsgi.input"] = io.BytesIO(environ["wsgi.input"].read(int(environ["CONTENT_LENGTH"])))
+    with turn:
+        return serve(self, environ, start)
+
+def long_poll(self, name, count, wait, *rest, poll=models.SQSBackend.receive_message):
+    end = time.monotonic() + wait
+    while True:
+        queue = self.get_queue(name)
+        queue.pending_messages.difference_update([m for m in queue.pending_messages if m.visible])
+        messages, left = poll(self, name, count, 0, *rest), end - time.monotonic()
+        if messages or left <= 0:
+            return messages
+        queue._messages_lock.wait(min(left, 0.25))
+
+def waking(change):
+    def changed(self, name, *args, **kwargs):
+        self.get_queue(name)._messages_lock.notify_all()
+        return change(self, name, *args, **kwargs)
+    return changed
+
+App.__call__ = one_at_a_time
+models.SQSBackend.receive_message = long_poll
+models.SQSBackend.delete_message = waking(models.SQSBackend.delete_message)
+logging.getLogger("werkzeug").setLevel(logging.WARNING)
+main()
+`
+
 func configureSNS(_ context.Context, s *Server) (program, error) {
 	s.URL = awsURL(s)
 	// moto tells services apart by the signature's scope, and loads each on first use.
@@ -23,7 +65,7 @@ func configureSNS(_ context.Context, s *Server) (program, error) {
 		return probeHTTP(ctx, "http://"+loopback(s.listenPort), scope, "Action="+action)
 	}
 	return program{
-		args: []string{filepath.Join(s.home, "env", "bin", "moto_server"), "--host", "127.0.0.1", "--port", strconv.Itoa(s.listenPort)},
+		args: []string{filepath.Join(s.home, "env", "bin", "python"), "-c", motoMain, "--host", "127.0.0.1", "--port", strconv.Itoa(s.listenPort)},
 		env:  append([]string{"AWS_EC2_METADATA_DISABLED=true", "PYTHONNOUSERSITE=1"}, s.opts.Config...),
 		ready: func(ctx context.Context) error {
 			if err := probe(ctx, "sns", "ListTopics"); err != nil {

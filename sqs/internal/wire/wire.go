@@ -7,6 +7,7 @@ import (
 	"crypto/sha256"
 	"encoding/base64"
 	"encoding/hex"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -40,11 +41,20 @@ const (
 	delayedLone = marker + "1:delay:"
 )
 
-// Binding leaves the tenth attribute for the route.
-func Binding() driver.Binding {
+// MaxPinned is what the required attributes, the packed one and the route leave.
+const MaxPinned = MaxAttributes - len(required) - 2
+
+// required are the attributes without which a message is not a CloudEvent.
+var required = [...]string{"ce-specversion", "ce-id", "ce-source", "ce-type"}
+
+// Binding leaves the tenth attribute for the route. If any headers are pinned,
+// it makes room for them by having all but the required ones packed.
+func Binding(pinned []string) driver.Binding {
 	return driver.Binding{
-		Prefix: "ce-", ContentType: "ce-datacontenttype",
-		NativeNil: true, MaxHeaders: MaxAttributes - 1, Native: native,
+		Prefix: "ce-", ContentType: "ce-datacontenttype", NativeNil: true, MaxHeaders: MaxAttributes - 1,
+		Native: func(h driver.Header) bool {
+			return native(h) && (len(pinned) == 0 || slices.Contains(pinned, h.Name) || slices.Contains(required[:], h.Name))
+		},
 	}
 }
 
