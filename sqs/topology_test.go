@@ -1,0 +1,303 @@
+package sqs_test
+
+import (
+	"encoding/json"
+	"errors"
+	"reflect"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/aws/aws-sdk-go-v2/aws"
+	"github.com/aws/aws-sdk-go-v2/service/sns"
+	awssqs "github.com/aws/aws-sdk-go-v2/service/sqs"
+	"github.com/aws/aws-sdk-go-v2/service/sqs/types"
+
+	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/sqs"
+	"github.com/ferry/ferry/sqs/internal/awstest"
+)
+
+func (r *rig) queueURL(name string) string {
+	r.t.Helper()
+	out, err := r.SQS().GetQueueUrl(r.ctx, &awssqs.GetQueueUrlInput{QueueName: &name})
+	check(r.t, err)
+	return *out.QueueUrl
+}
+
+func (r *rig) attributes(queueURL string) map[string]string {
+	r.t.Helper()
+	out, err := r.SQS().GetQueueAttributes(r.ctx, &awssqs.GetQueueAttributesInput{QueueUrl: &queueURL, AttributeNames: []types.QueueAttributeName{"All"}})
+	check(r.t, err)
+	return out.Attributes
+}
+
+// nativeQueue makes a queue as someone else would, and returns its URL and ARN.
+func (r *rig) nativeQueue(name string, attributes map[string]string) (url, arn string) {
+	r.t.Helper()
+	if strings.HasSuffix(name, ".fifo") && attributes == nil {
+		attributes = map[string]string{"FifoQueue": "true"}
+	}
+	out, err := r.SQS().CreateQueue(r.ctx, &awssqs.CreateQueueInput{QueueName: &name, Attributes: attributes})
+	check(r.t, err)
+	return *out.QueueUrl, r.attributes(*out.QueueUrl)["QueueArn"]
+}
+
+func (r *rig) nativeTopic(name string) string {
+	r.t.Helper()
+	in := &sns.CreateTopicInput{Name: &name}
+	if strings.HasSuffix(name, ".fifo") {
+		in.Attributes = map[string]string{"FifoTopic": "true"}
+	}
+	out, err := r.SNS().CreateTopic(r.ctx, in)
+	check(r.t, err)
+	return *out.TopicArn
+}
+
+func (r *rig) nativeSubscription(topicARN, queueARN string, attributes map[string]string) {
+	r.t.Helper()
+	_, err := r.SNS().Subscribe(r.ctx, &sns.SubscribeInput{TopicArn: &topicARN, Endpoint: &queueARN, Protocol: aws.String("sqs"), Attributes: attributes})
+	check(r.t, err)
+}
+
+// changes lists the calls since the first few that create or alter something.
+func (r *rig) changes(since int) []string {
+	var actions []string
+	for _, c := range r.Calls("")[since:] {
+		if slices.ContainsFunc([]string{"Create", "Set", "Subscribe", "Tag"}, func(verb string) bool { return strings.HasPrefix(c.Action, verb) }) {
+			actions = append(actions, c.Action)
+		}
+	}
+	return actions
+}
+
+func wantJSON(t *testing.T, got, want string) {
+	t.Helper()
+	var g, w any
+	check(t, errors.Join(json.Unmarshal([]byte(got), &g), json.Unmarshal([]byte(want), &w)))
+	if !reflect.DeepEqual(g, w) {
+		t.Errorf("got %s, want %s", got, want)
+	}
+}
+
+func wantKind(t *testing.T, err, kind error, words ...string) {
+	t.Helper()
+	if !errors.Is(err, kind) {
+		t.Fatalf("got error %v, want %v", err, kind)
+	}
+	wantError(t, err, words...)
+}
+
+func TestProvisioningMakesWhatAWSNeeds(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, sqs.Config{Retention: time.Hour, MaxReceives: 50})
+	r.group(r.spec())
+	queue, dead := r.attributes(r.queueURL(r.topic+"__g.fifo")), r.attributes(r.queueURL(r.topic+"--g--dlq.fifo"))
+	subscription := r.Calls("Subscribe")[0]
+
+	if subscription.Attributes["RawMessageDelivery"] != "true" || !strings.HasSuffix(subscription.Target, ":"+r.topic+".fifo") {
+		t.Errorf("subscribed to %s with %v", subscription.Target, subscription.Attributes)
+	}
+	wantJSON(t, queue["Policy"], `{"Version": "2012-10-17", "Statement": [{"Effect": "Allow", "Principal": {"Service": "sns.amazonaws.com"},
+		"Action": "sqs:SendMessage", "Resource": "`+queue["QueueArn"]+`", "Condition": {"ArnEquals": {"aws:SourceArn": "`+subscription.Target+`"}}}]}`)
+	wantJSON(t, queue["RedrivePolicy"], `{"deadLetterTargetArn": "`+dead["QueueArn"]+`", "maxReceiveCount": 50}`)
+	if queue["MessageRetentionPeriod"] != "3600" || dead["MessageRetentionPeriod"] != "1209600" || queue["FifoThroughputLimit"] != "perMessageGroupId" {
+		t.Errorf("the queue is %v and its dead-letter queue %v", queue, dead)
+	}
+
+	calls := len(r.Calls(""))
+	r.with(func(c *sqs.Config) { c.Retention, c.MaxReceives = 0, 0 }).group(r.spec())
+	if changes := r.changes(calls); changes != nil {
+		t.Errorf("a second start altered what exists: %v", changes)
+	}
+}
+
+func TestBackstopMovesAMessageThatIsNeverFinished(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, sqs.Config{Bare: true, MaxReceives: 2})
+	r.send(ofOneKey("poison")...)
+	for range 2 {
+		l := r.lane(r.spec())
+		check(t, l.close(l.take(1)))
+	}
+	r.send(ofOneKey("next")...)
+	if got := bodies(r.lane(r.spec()).take(1)); got[0] != "next" {
+		t.Errorf("the group got %v", got)
+	}
+	reader := r.spec()
+	reader.Topic, reader.Name, reader.Inspect, reader.Unordered = r.topic+".g.dlq", "reader", true, true
+	if got := bodies(r.lane(reader).take(1)); got[0] != "poison" {
+		t.Errorf("the dead-letter queue has %v", got)
+	}
+}
+
+func TestMissingTopologyIsRefusedByName(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, sqs.Config{})
+	spec := r.spec()
+	spec.Create = false
+	_, err := r.Topic(r.ctx, driver.TopicSpec{Name: r.topic})
+	wantKind(t, err, driver.ErrNotFound, "SNS topic "+r.topic+".fifo", "Provision")
+	_, err = r.Topic(r.ctx, driver.TopicSpec{Name: r.topic + ".g.dlq", DeadLetters: true})
+	wantKind(t, err, driver.ErrNotFound, "queue "+r.topic+"--g--dlq.fifo")
+
+	topic := r.nativeTopic(r.topic + ".fifo")
+	_, err = r.Group(r.ctx, spec)
+	wantKind(t, err, driver.ErrNotFound, "queue "+r.topic+"__g.fifo")
+	_, err = r.Private(r.ctx, spec)
+	wantKind(t, err, driver.ErrNotFound, r.topic+"__g.fifo")
+	_, err = r.Topic(r.ctx, driver.TopicSpec{Name: r.topic, DeadLetters: true})
+	wantKind(t, err, driver.ErrNotFound, "would drop", topic)
+
+	_, queue := r.nativeQueue(r.topic+"__g.fifo", nil)
+	_, err = r.Group(r.ctx, spec)
+	wantKind(t, err, driver.ErrNotFound, "not subscribed")
+
+	r.nativeSubscription(topic, queue, nil)
+	r.group(spec)
+	if got := r.changes(0); !slices.Equal(got, []string{"CreateTopic", "CreateQueue", "Subscribe"}) {
+		t.Errorf("the changes were %v, want only the test's own", got)
+	}
+}
+
+func TestGroupRefusesWhatSQSCannotGive(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, sqs.Config{Bare: true})
+	standard, _ := r.nativeQueue(r.topic+"-legacy", nil)
+	legacy := []driver.Option{sqs.Queue(standard)}
+	r.group(r.spec())
+	for want, change := range map[string]func(*driver.GroupSpec){
+		"Subscription.Unordered": func(s *driver.GroupSpec) { s.Options = legacy },
+		"drop AtMostOnce":        func(s *driver.GroupSpec) { s.Options, s.Unordered, s.AtMostOnce = legacy, true, true },
+		"at most 12h":            func(s *driver.GroupSpec) { s.Hold = 13 * time.Hour },
+		"no history":             func(s *driver.GroupSpec) { s.Start.Time = time.Now() },
+		"cannot skip":            func(s *driver.GroupSpec) { s.Start.Latest = true },
+		"needs an SNS topic":     func(s *driver.GroupSpec) { s.Options = []driver.Option{sqs.FilterPolicy(`{"a":["b"]}`)} },
+		"room for one group":     func(s *driver.GroupSpec) { s.Name = "second" },
+	} {
+		spec := r.spec()
+		change(&spec)
+		_, err := r.Group(r.ctx, spec)
+		wantKind(t, err, driver.ErrUnsupported, want)
+	}
+	for want, option := range map[string]driver.Option{"1 to 64": sqs.Pollers(0), "JSON object": sqs.FilterPolicy("[]"), "URL, ARN or name": sqs.Queue("")} {
+		spec := r.spec()
+		spec.Options = []driver.Option{option}
+		_, err := r.Group(r.ctx, spec)
+		wantError(t, err, want)
+	}
+
+	ordered := r.spec()
+	_, err := r.with(func(c *sqs.Config) { c.Standard = true }).Group(r.ctx, ordered)
+	wantKind(t, err, driver.ErrUnsupported, "Subscription.Unordered")
+}
+
+func TestQueueSmallerThanItsTopicIsRefused(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, sqs.Config{Standard: true})
+	r.nativeQueue(r.topic+"__g", map[string]string{"MaximumMessageSize": "1024"})
+	_, err := r.Group(r.ctx, r.spec())
+	wantKind(t, err, driver.ErrUnsupported, "MaximumMessageSize")
+}
+
+func TestQueueIsFoundByURLOrARNOrName(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, sqs.Config{Bare: true})
+	name := "-" + r.topic + "__legacy.fifo"
+	url, arn := r.nativeQueue(name, nil)
+	for _, ref := range []string{url, arn, name} {
+		attached := r.with(func(c *sqs.Config) { c.Topics = map[string]string{r.topic: ref} })
+		attached.send(ofOneKey(ref)...)
+		spec := r.spec()
+		spec.Options = []driver.Option{sqs.Queue(ref)}
+		l := r.lane(spec)
+		got := l.take(1)
+		if check(t, l.Ack(r.ctx, receipts(got))); string(got[0].Body) != ref {
+			t.Errorf("got %s, want %s", got[0].Body, ref)
+		}
+		attached.group(r.spec())
+	}
+	if got := r.changes(0); len(got) != 1 {
+		t.Errorf("the changes were %v, want only the test's own", got)
+	}
+}
+
+func TestRoutesAreFilteredInSNS(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, sqs.Config{})
+	filtered := func(create bool, patterns ...string) error {
+		spec := r.spec()
+		spec.Create, spec.Filter = create, patterns
+		_, err := r.Group(r.ctx, spec)
+		return err
+	}
+	spec := r.spec()
+	spec.Filter = []string{"eu.*", "us.ny"}
+	l := r.lane(spec)
+	passed := func(want ...string) {
+		t.Helper()
+		var records []driver.Record
+		for _, route := range []string{"asia.jp", "us.nyc", "eu.de", "us.ny"} {
+			records = append(records, driver.Record{Key: "k", Route: route, Body: []byte(route)})
+		}
+		r.send(records...)
+		got := l.take(len(want))
+		if check(t, l.Ack(r.ctx, receipts(got))); !slices.Equal(bodies(got), want) {
+			t.Errorf("got %v, want %v", bodies(got), want)
+		}
+	}
+	passed("eu.de", "us.ny")
+
+	check(t, filtered(false, "eu.de.>", "eu.fr"))
+	wantKind(t, filtered(false, "asia.*"), driver.ErrUnsupported, "filter policy", "Provision")
+	wantKind(t, filtered(false), driver.ErrUnsupported, "filter policy")
+	check(t, filtered(true, "*.jp"))
+	passed("asia.jp", "us.nyc", "eu.de", "us.ny")
+
+	var many []string
+	for range 150 {
+		many = append(many, awstest.Name())
+	}
+	check(t, filtered(true, many...))
+	check(t, filtered(true, many[1:]...))
+}
+
+func TestDeadLetterTopicKeepsLettersWhoeverMadeItFirst(t *testing.T) {
+	t.Parallel()
+	for _, readerFirst := range []bool{false, true} {
+		r := newRig(t, sqs.Config{})
+		if readerFirst {
+			r.group(r.spec())
+		}
+		s, err := r.Topic(r.ctx, driver.TopicSpec{Name: r.topic, Create: true, DeadLetters: true})
+		check(t, err)
+		check(t, errors.Join(s.Send(r.ctx, numbered(1))...))
+
+		redrive := r.spec()
+		redrive.Name, redrive.Inspect, redrive.Unordered, redrive.Create = "redrive", true, true, false
+		l := r.lane(redrive)
+		check(t, l.close(l.take(1)))
+		r.lane(r.spec()).take(1)
+	}
+}
+
+func TestNarrowRoleCanAttach(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, sqs.Config{})
+	r.group(r.spec())
+	r.SetFault(func(c *awstest.Call, _ forward) *awstest.Reply {
+		if strings.HasPrefix(c.Action, "List") || c.Action == "GetCallerIdentity" || c.Target == "ferry-ping" {
+			return c.Error(403, "AccessDenied", "not in the role")
+		}
+		return nil
+	})
+	_, account, _ := strings.Cut(r.Calls("Subscribe")[0].Target, "us-east-1:")
+	narrow := r.with(func(c *sqs.Config) { c.Account = account[:12] })
+	spec := r.spec()
+	spec.Create = false
+	l := narrow.lane(spec)
+	narrow.send(numbered(1)...)
+	l.take(1)
+	check(t, narrow.Ping(r.ctx))
+}
