@@ -125,7 +125,7 @@ func parseURL(rawURL string) (Config, error) {
 		cfg.Attributes = strings.Split(names, ",")
 	}
 	if (u.User == "") != (u.Password == "") {
-		return Config{}, errors.New("the broker URL has half an access key: write sqs://KEY_ID:SECRET@region, or neither for the AWS credential chain")
+		return Config{}, errors.New("the broker URL has half an access key: write sqs://key-id:secret@region, or neither for the AWS credential chain")
 	}
 	if u.User != "" {
 		cfg.Credentials = credentials.NewStaticCredentialsProvider(u.User, u.Password, "")

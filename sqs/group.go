@@ -160,6 +160,10 @@ func (g *group) fanOut(ctx context.Context, t *topic) (*queue, error) {
 		}
 		q, err = d.createQueue(ctx, name, d.cfg.Retention)
 	}
+	// SQS wants a dead-letter queue of the same kind.
+	if err == nil && spec.Create && !spec.Inspect && q.fifo() != d.cfg.Standard {
+		err = d.addBackstop(ctx, q, spec)
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -167,16 +171,15 @@ func (g *group) fanOut(ctx context.Context, t *topic) (*queue, error) {
 	if g.options.filterPolicy != "" {
 		f = filter{policy: g.options.filterPolicy, given: true}
 	}
-	err = d.subscribe(ctx, t, q, f, spec.Create)
-	if denied(err) && !spec.Create {
+	switch err := d.subscribe(ctx, t, q, f, spec.Create); {
+	case denied(err) && !spec.Create:
 		spec.Logger.WarnContext(ctx, "sqs: not permitted to check that the queue is subscribed to its topic", "queue", name, "error", err)
-		return q, nil
+	case err != nil:
+		return nil, err
+	case !spec.Create && q.attributes["Policy"] == "":
+		spec.Logger.WarnContext(ctx, "sqs: the queue has no policy, so SNS cannot deliver to it: allow sqs:SendMessage from the topic", "queue", name)
 	}
-	// SQS wants a dead-letter queue of the same kind.
-	if err != nil || !spec.Create || spec.Inspect || q.fifo() == d.cfg.Standard {
-		return q, err
-	}
-	return q, d.addBackstop(ctx, q, spec)
+	return q, nil
 }
 
 // existingQueue finds a group's queue, whatever the group's settings are.

@@ -93,6 +93,10 @@ func (d *Driver) subscribe(ctx context.Context, t *topic, q *queue, f filter, cr
 			"queue %s takes %d bytes but its topic takes %d, so SNS would drop messages: raise the queue's MaximumMessageSize", q.name(), limit, t.maxSize)
 	}
 	subscription, err := d.findSubscription(ctx, t, q.arn())
+	// A subscription outlives its queue, so one made again has no policy yet.
+	if err == nil && create && (subscription == "" || q.attributes["Policy"] == "") {
+		err = d.allowTopic(ctx, q, t)
+	}
 	switch {
 	case err != nil:
 		return err
@@ -100,9 +104,6 @@ func (d *Driver) subscribe(ctx context.Context, t *topic, q *queue, f filter, cr
 		return d.checkFilter(ctx, subscription, f, create)
 	case !create:
 		return driver.Errorf(driver.ErrNotFound, "queue %s is not subscribed to %s: subscribe it, or set Provision", q.name(), t.arn)
-	}
-	if err := d.allowTopic(ctx, q, t); err != nil {
-		return err
 	}
 	attributes := map[string]string{"RawMessageDelivery": "true"}
 	if f.policy != "" {
