@@ -1,0 +1,294 @@
+package nats
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"math/rand/v2"
+	"net"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/nats-io/nats.go"
+
+	"github.com/ferry/ferry/broker/driver"
+)
+
+const (
+	// answerTimeout bounds a round trip whose context is more patient.
+	answerTimeout = 10 * time.Second
+	// pingInterval has a dead link noticed within 15 s; the client's default takes minutes.
+	pingInterval = 5 * time.Second
+	// stallGrace is how long a write may go on blocking a call whose context has ended.
+	stallGrace = 250 * time.Millisecond
+)
+
+var errDisconnected = errors.New("nats: the connection broke before the server answered")
+
+// conn adds to the native connection what the driver needs of it: pipelined
+// requests, and prompt news of a broken link or a denied permission.
+type conn struct {
+	nc     *nats.Conn
+	log    *slog.Logger
+	dialer *dialer // nil for the user's connection
+	inbox  *nats.Subscription
+	prefix string // of reply subjects
+
+	status     chan nats.Status
+	watcher    sync.WaitGroup
+	offline    atomic.Bool
+	maxPayload atomic.Int64
+
+	mu      sync.Mutex
+	broken  chan struct{} // closed and replaced whenever the link breaks
+	lastID  uint64
+	calls   map[uint64]*call
+	denials map[uint64]func(subject string, err error)
+}
+
+func connect(ctx context.Context, cfg Config) (*conn, error) {
+	c := &conn{
+		nc: cfg.Conn, log: cfg.Logger, broken: make(chan struct{}),
+		calls: map[uint64]*call{}, denials: map[uint64]func(string, error){},
+	}
+	if c.nc == nil {
+		if err := c.dial(ctx, cfg); err != nil {
+			return nil, err
+		}
+	} else if !c.nc.IsConnected() {
+		return nil, driver.Errorf(driver.ErrUnavailable, "nats: Config.Conn is not connected")
+	}
+	c.maxPayload.Store(c.nc.MaxPayload())
+	c.status = c.nc.StatusChanged()
+	c.watcher.Go(c.watch)
+
+	c.prefix = c.nc.NewInbox() + "."
+	var err error
+	if c.inbox, err = c.subscribe(c.prefix+"*.*", c.answer); err != nil {
+		c.close(ctx)
+		return nil, fmt.Errorf("nats: subscribe to replies: %w", err)
+	}
+	return c, nil
+}
+
+func (c *conn) dial(ctx context.Context, cfg Config) error {
+	c.dialer = &dialer{}
+	c.dialer.life, c.dialer.end = context.WithCancel(context.Background())
+	opts := []nats.Option{
+		nats.SetCustomDialer(c.dialer),
+		nats.SkipHostLookup(), // The dialer resolves names, and can be cancelled.
+		nats.Timeout(answerTimeout / 2),
+		nats.MaxReconnects(-1),
+		nats.IgnoreAuthErrorAbort(),
+		nats.CustomReconnectDelay(reconnectDelay),
+		// A buffered publish would arrive after its caller was told that it failed.
+		nats.ReconnectBufSize(-1),
+		nats.PingInterval(pingInterval),
+		nats.FlusherTimeout(answerTimeout),
+		nats.ErrorHandler(c.asyncError),
+		nats.NoCallbacksAfterClientClose(),
+		nats.DisconnectErrHandler(func(_ *nats.Conn, err error) { c.log.Warn("nats: disconnected", "error", err) }),
+		nats.ReconnectHandler(func(*nats.Conn) { c.log.Info("nats: reconnected") }),
+		nats.UserInfo(cfg.User, cfg.Password),
+		nats.Token(cfg.Token),
+	}
+	if cfg.TLS != nil {
+		opts = append(opts, nats.Secure(cfg.TLS))
+	}
+	if cfg.CredentialsFile != "" {
+		opts = append(opts, nats.UserCredentials(cfg.CredentialsFile))
+	}
+	if cfg.NKeyFile != "" {
+		opt, err := nats.NkeyOptionFromSeed(cfg.NKeyFile)
+		if err != nil {
+			c.dialer.close()
+			return fmt.Errorf("nats: read the nkey seed file: %w", err)
+		}
+		opts = append(opts, opt)
+	}
+
+	servers := strings.Join(cfg.Servers, ",")
+	stop := context.AfterFunc(ctx, c.dialer.close)
+	nc, err := nats.Connect(servers, append(opts, cfg.Options...)...)
+	if !stop() {
+		nc.Close()
+		err = ctx.Err()
+	}
+	if err != nil {
+		c.dialer.close()
+		return explainDial(servers, err)
+	}
+	c.nc = nc
+	return nil
+}
+
+func reconnectDelay(attempt int) time.Duration {
+	d := min(50*time.Millisecond<<min(attempt, 6), 2*time.Second)
+	return d/2 + rand.N(d/2)
+}
+
+func (c *conn) watch() {
+	for status := range c.status {
+		c.offline.Store(status != nats.CONNECTED)
+		if status == nats.CONNECTED {
+			c.maxPayload.Store(c.nc.MaxPayload())
+			continue
+		}
+		c.mu.Lock()
+		close(c.broken)
+		c.broken = make(chan struct{})
+		c.mu.Unlock()
+	}
+}
+
+// link returns a channel that is closed when the present link breaks.
+func (c *conn) link() (<-chan struct{}, error) {
+	c.mu.Lock()
+	broken := c.broken
+	c.mu.Unlock()
+	if !c.nc.IsConnected() {
+		return nil, c.unavailable()
+	}
+	return broken, nil
+}
+
+func (c *conn) unavailable() error {
+	if c.nc.IsClosed() {
+		return driver.Errorf(driver.ErrUnavailable, "nats: the connection is closed for good (last error: %v)", c.nc.LastError())
+	}
+	return errOffline
+}
+
+var errOffline = driver.Errorf(driver.ErrUnavailable, "nats: not connected to a server; reconnecting")
+
+// err reports a broken link without taking the client's lock, which a blocked write holds.
+func (c *conn) err() error {
+	if c.offline.Load() {
+		return errOffline
+	}
+	return nil
+}
+
+// subscribe lifts the client's limits, which drop messages: callers bound what they ask for.
+func (c *conn) subscribe(subject string, handle nats.MsgHandler) (*nats.Subscription, error) {
+	sub, err := c.nc.Subscribe(subject, handle)
+	if err != nil {
+		return nil, err
+	}
+	return sub, sub.SetPendingLimits(-1, -1)
+}
+
+// flush returns once the server has read everything sent so far.
+func (c *conn) flush(ctx context.Context) error {
+	defer c.guard(ctx)()
+	if _, err := c.link(); err != nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
+	defer cancel()
+	if err := c.nc.FlushWithContext(ctx); err != nil {
+		return fmt.Errorf("nats: the server did not answer: %w", err)
+	}
+	return nil
+}
+
+// guard closes the socket if a write is still blocked soon after ctx has ended.
+// The client writes under its one lock and takes no context, so nothing else
+// would free the caller. Call the result when the guarded call returns.
+func (c *conn) guard(ctx context.Context) (release func()) {
+	if c.dialer == nil {
+		return func() {}
+	}
+	returned := make(chan struct{})
+	stop := context.AfterFunc(ctx, func() {
+		tick := time.NewTicker(stallGrace)
+		defer tick.Stop()
+		for {
+			select {
+			case <-returned:
+				return
+			case <-tick.C:
+				if s := c.dialer.socket.Load(); s != nil && s.writing.Load() {
+					_ = s.Close()
+				}
+			}
+		}
+	})
+	return func() {
+		stop()
+		close(returned)
+	}
+}
+
+func (c *conn) asyncError(_ *nats.Conn, _ *nats.Subscription, err error) {
+	c.log.Warn("nats: error on the connection", "error", err)
+	if subject, ok := deniedSubject(err); ok {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		for _, call := range c.calls {
+			call.deny(subject, err)
+		}
+		for _, deny := range c.denials {
+			deny(subject, err)
+		}
+	}
+}
+
+func (c *conn) close(ctx context.Context) {
+	defer c.guard(ctx)()
+	if c.dialer != nil {
+		c.dialer.end()
+		c.nc.Close()
+	} else if c.inbox != nil {
+		_ = c.inbox.Unsubscribe() // It fails only if the connection is closed already.
+	}
+	c.nc.RemoveStatusListener(c.status)
+	c.watcher.Wait()
+}
+
+// dialer keeps hold of the client's socket, so that a blocked call can be ended.
+type dialer struct {
+	life   context.Context
+	end    context.CancelFunc
+	socket atomic.Pointer[socket]
+}
+
+func (d *dialer) Dial(network, address string) (net.Conn, error) {
+	raw, err := (&net.Dialer{Timeout: answerTimeout / 2}).DialContext(d.life, network, address)
+	if err != nil {
+		return nil, err
+	}
+	s := &socket{Conn: raw}
+	d.socket.Store(s)
+	if err := d.life.Err(); err != nil {
+		return nil, errors.Join(err, s.Close())
+	}
+	return s, nil
+}
+
+func (d *dialer) close() {
+	d.end()
+	if s := d.socket.Load(); s != nil {
+		_ = s.Close()
+	}
+}
+
+type socket struct {
+	net.Conn
+	writing atomic.Bool
+}
+
+// Write closes the socket on any error. Otherwise the client would drop its
+// buffer and carry on, and a later answer would seem to confirm what was dropped.
+func (s *socket) Write(b []byte) (int, error) {
+	s.writing.Store(true)
+	n, err := s.Conn.Write(b)
+	s.writing.Store(false)
+	if err != nil {
+		_ = s.Close()
+	}
+	return n, err
+}

@@ -1,0 +1,323 @@
+package nats
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"sync"
+	"time"
+
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/ferry/ferry/broker/driver"
+)
+
+// A group's main consumer is made first, and records which of these it has.
+const (
+	// layoutSharded has a consumer for each shard; the main one has the delayed records.
+	layoutSharded = "sharded"
+	// layoutSingle has everything in the main consumer.
+	layoutSingle = "single"
+)
+
+// source is one of a group's consumers.
+type source struct {
+	topic *topic
+	name  string
+	cfg   jetstream.ConsumerConfig
+	// delayed means that it has mostly delayed records, which have no order.
+	delayed bool
+}
+
+type group struct {
+	driver   *Driver
+	spec     driver.GroupSpec
+	settings settings
+
+	mu      sync.Mutex
+	sources []source
+	// born is when the stream of sources was created.
+	born time.Time
+}
+
+func (g *group) mainName() string {
+	switch {
+	case g.settings.consumer != "":
+		return g.settings.consumer
+	case g.settings.existing.Stream != "":
+		return shorten(topicRoot + "_" + token(g.spec.Name) + "@" + token(g.spec.Topic))
+	}
+	return token(g.spec.Name)
+}
+
+// plan is what a member needs to join. Without a bucket it shares every source.
+type plan struct {
+	sources []source
+	bucket  jetstream.KeyValue
+}
+
+// ensure checks the group's topology, and creates what is missing.
+func (g *group) ensure(ctx context.Context) (plan, error) {
+	var p plan
+	d, spec := g.driver, g.spec
+	t, err := d.openTopic(ctx, driver.TopicSpec{Name: spec.Topic, Create: spec.Create, DeadLetters: spec.Inspect}, g.settings.existing)
+	if err != nil {
+		return p, err
+	}
+	if !spec.Unordered || spec.Inspect {
+		p.bucket, err = d.leaseBucket(ctx, spec.Create)
+		refused := errors.Is(err, driver.ErrNotFound) || errors.Is(err, driver.ErrRejected)
+		if refused && !spec.Inspect {
+			return p, driver.Errorf(driver.ErrUnsupported, "nats: order per key on topic %q needs leases in the key-value bucket %s; "+
+				"create it or set Provision, or give up order with Unordered: %w", spec.Topic, leaseBucket, err)
+		}
+		if err != nil && !refused {
+			return p, err
+		}
+	}
+
+	main, err := g.ensureMain(ctx, t)
+	if err != nil {
+		return p, err
+	}
+	p.sources = []source{main}
+	switch layout := main.cfg.Metadata[layoutKey]; {
+	case t.attached != nil:
+		if main.cfg.Metadata[sideKey] != "" {
+			side, err := g.ensureSide(ctx)
+			if err != nil {
+				return p, err
+			}
+			p.sources = append(p.sources, side)
+		}
+	case layout == layoutSharded:
+		p.sources = nil
+		for i := range t.shards {
+			cfg := g.consumerConfig(main.name+"="+strconv.Itoa(i), t.filters(strconv.Itoa(i), spec.Name, spec.Filter))
+			copyStart(&cfg, main.cfg)
+			s, err := g.ensureConsumer(ctx, t, cfg)
+			if err != nil {
+				return p, err
+			}
+			p.sources = append(p.sources, s)
+		}
+		main.delayed = true
+		p.sources = append(p.sources, main)
+	case !spec.Unordered:
+		return p, driver.Errorf(driver.ErrUnsupported, "nats: group %q began without order, so its consumer on stream %s has no shards; "+
+			"keep Unordered, or use a new group", spec.Name, t.stream())
+	}
+
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.sources, g.born = p.sources, t.info.Created
+	return p, nil
+}
+
+func (g *group) ensureMain(ctx context.Context, t *topic) (source, error) {
+	name := g.mainName()
+	info, err := g.driver.consumerInfo(ctx, t.stream(), name)
+	switch missing := errors.Is(err, driver.ErrNotFound); {
+	case missing && g.settings.consumer != "":
+		return source{}, driver.Errorf(driver.ErrNotFound,
+			"nats: stream %s has no consumer %s; create it, or leave out nats.Consumer", t.stream(), name)
+	case missing:
+		var cfg jetstream.ConsumerConfig
+		if cfg, err = g.newMain(ctx, t); err == nil {
+			info, err = g.driver.createConsumer(ctx, t.stream(), cfg)
+		}
+	}
+	if err != nil {
+		return source{}, err
+	}
+	if g.settings.consumer != "" {
+		return g.adopt(ctx, t, info, nil)
+	}
+	layout := info.Config.Metadata[layoutKey]
+	if layout != layoutSharded && layout != layoutSingle {
+		return source{}, driver.Errorf(driver.ErrUnsupported,
+			"nats: the consumer %s on stream %s is not one of this version's groups; choose another group name", name, t.stream())
+	}
+	return g.adopt(ctx, t, info, g.mainFilters(t, layout))
+}
+
+func (g *group) mainFilters(t *topic, layout string) []string {
+	if layout == layoutSharded {
+		return t.filters(laterToken, g.spec.Name, g.spec.Filter)
+	}
+	return t.filters("*", g.spec.Name, g.spec.Filter)
+}
+
+func (g *group) newMain(ctx context.Context, t *topic) (jetstream.ConsumerConfig, error) {
+	layout := layoutSharded
+	if g.spec.Unordered || t.attached != nil {
+		layout = layoutSingle
+	}
+	cfg := g.consumerConfig(g.mainName(), g.mainFilters(t, layout))
+	if len(cfg.FilterSubjects) == 0 {
+		return cfg, errNothingMatches(g.spec.Filter, *t.attached)
+	}
+	cfg.Metadata = map[string]string{layoutKey: layout}
+	if t.attached != nil && !g.spec.Inspect {
+		switch side, err := g.driver.sideTopic(ctx, t.name, g.spec.Create); {
+		case err == nil:
+			cfg.Metadata[sideKey] = side.stream()
+		case !errors.Is(err, driver.ErrNotFound) && !errors.Is(err, driver.ErrRejected):
+			return cfg, err
+		}
+	}
+
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	switch start := g.spec.Start; {
+	case g.sources != nil:
+		// A group that was deleted under its members repeats rather than skips.
+		if g.born.Equal(t.info.Created) {
+			copyStart(&cfg, g.sources[0].cfg)
+		}
+	case !start.Time.IsZero():
+		cfg.DeliverPolicy, cfg.OptStartTime = jetstream.DeliverByStartTimePolicy, &start.Time
+	case start.Latest:
+		// A sequence, unlike "new", means the same place to every consumer of the group.
+		cfg.DeliverPolicy, cfg.OptStartSeq = jetstream.DeliverByStartSequencePolicy, t.info.State.LastSeq+1
+	}
+	return cfg, nil
+}
+
+func errNothingMatches(filter []string, s space) error {
+	return driver.Errorf(driver.ErrUnsupported, "nats: the filter %q matches nothing under %q; its patterns apply to the part %q",
+		filter, s.pattern, s.route(s.pattern))
+}
+
+func copyStart(to *jetstream.ConsumerConfig, from jetstream.ConsumerConfig) {
+	to.DeliverPolicy, to.OptStartSeq, to.OptStartTime = from.DeliverPolicy, from.OptStartSeq, from.OptStartTime
+}
+
+func (g *group) ensureSide(ctx context.Context) (source, error) {
+	t, err := g.driver.sideTopic(ctx, g.spec.Topic, g.spec.Create)
+	if err != nil {
+		return source{}, err
+	}
+	s, err := g.ensureConsumer(ctx, t, g.consumerConfig(token(g.spec.Name), []string{t.privatePrefix(g.spec.Name) + "*"}))
+	s.delayed = true
+	return s, err
+}
+
+func (g *group) consumerConfig(name string, filters []string) jetstream.ConsumerConfig {
+	return jetstream.ConsumerConfig{
+		Durable:        name,
+		FilterSubjects: filters,
+		AckPolicy:      jetstream.AckExplicitPolicy,
+		AckWait:        g.driver.cfg.Lease,
+		MaxDeliver:     -1,
+		// Members bound what they hold. A cap here would let delayed records stall the rest.
+		MaxAckPending: -1,
+	}
+}
+
+func (g *group) ensureConsumer(ctx context.Context, t *topic, cfg jetstream.ConsumerConfig) (source, error) {
+	info, err := g.driver.consumerInfo(ctx, t.stream(), cfg.Durable)
+	if errors.Is(err, driver.ErrNotFound) {
+		info, err = g.driver.createConsumer(ctx, t.stream(), cfg)
+	}
+	if err != nil {
+		return source{}, err
+	}
+	return g.adopt(ctx, t, info, cfg.FilterSubjects)
+}
+
+// adopt checks that a consumer can keep the guarantees, and widens its filters
+// to cover those given. It never narrows them, since members may disagree
+// during a deployment and a skipped message does not come back.
+func (g *group) adopt(ctx context.Context, t *topic, info *jetstream.ConsumerInfo, filters []string) (source, error) {
+	cfg := info.Config
+	if cfg.DeliverSubject != "" || cfg.AckPolicy != jetstream.AckExplicitPolicy || cfg.MaxDeliver > 0 || len(cfg.BackOff) > 0 ||
+		cfg.HeadersOnly || len(cfg.PriorityGroups) > 0 || cfg.AckWait < minLease {
+		return source{}, driver.Errorf(driver.ErrUnsupported, "nats: consumer %s on stream %s could lose messages: it must be a pull "+
+			"consumer with explicit acks, an ack wait of at least %v, and no max_deliver, backoff, headers_only or priority groups",
+			info.Name, t.stream(), minLease)
+	}
+	have := cfg.FilterSubjects
+	if cfg.FilterSubject != "" {
+		have = []string{cfg.FilterSubject}
+	}
+	if len(have) > 0 && slices.ContainsFunc(filters, func(f string) bool { return !anyCovers(have, f) }) {
+		cfg.FilterSubject, cfg.FilterSubjects = "", distinct(slices.Concat(have, filters))
+		_, err := ask(ctx, g.driver.conn, "CONSUMER.CREATE."+t.stream()+"."+info.Name, func(ctx context.Context) (jetstream.Consumer, error) {
+			return g.driver.js.UpdateConsumer(ctx, t.stream(), cfg)
+		})
+		if err != nil {
+			return source{}, explain("widen the filter of consumer "+info.Name, err)
+		}
+	}
+	return source{topic: t, name: info.Name, cfg: cfg}, nil
+}
+
+// privateTopic finds the stream that holds an existing group's private way in.
+func (g *group) privateTopic(ctx context.Context) (*topic, error) {
+	t, err := g.driver.openTopic(ctx, driver.TopicSpec{Name: g.spec.Topic}, g.settings.existing)
+	if err != nil {
+		return nil, err
+	}
+	main, err := g.driver.consumerInfo(ctx, t.stream(), g.mainName())
+	switch {
+	case errors.Is(err, driver.ErrNotFound):
+		return nil, driver.Errorf(driver.ErrNotFound, "nats: topic %q has no group %q; subscribe it first", g.spec.Topic, g.spec.Name)
+	case err != nil:
+		return nil, err
+	case t.attached == nil:
+		return t, nil
+	case main.Config.Metadata[sideKey] == "":
+		return nil, driver.Errorf(driver.ErrUnsupported, "nats: group %q has no way in of its own beside the stream %s; "+
+			"only a group first subscribed with Provision, and without nats.Consumer, gets one", g.spec.Name, t.stream())
+	}
+	return g.driver.sideTopic(ctx, g.spec.Topic, false)
+}
+
+func (g *group) Backlog(ctx context.Context) (int64, error) {
+	g.mu.Lock()
+	sources := g.sources
+	g.mu.Unlock()
+	var n int64
+	for _, s := range sources {
+		info, err := g.driver.consumerInfo(ctx, s.topic.stream(), s.name)
+		if err != nil {
+			return -1, err
+		}
+		n += int64(info.NumPending) + int64(info.NumAckPending)
+	}
+	return n, nil
+}
+
+func (g *group) Close(context.Context) error { return nil }
+
+func (d *Driver) consumerInfo(ctx context.Context, stream, name string) (*jetstream.ConsumerInfo, error) {
+	c, err := ask(ctx, d.conn, "CONSUMER.INFO."+stream+"."+name, func(ctx context.Context) (jetstream.Consumer, error) {
+		return d.js.Consumer(ctx, stream, name)
+	})
+	if errors.Is(err, jetstream.ErrNotPullConsumer) {
+		return nil, driver.Errorf(driver.ErrUnsupported, "nats: consumer %s on stream %s pushes; use a pull consumer", name, stream)
+	}
+	if err != nil {
+		return nil, explain(fmt.Sprintf("look up consumer %s on stream %s", name, stream), err)
+	}
+	return c.CachedInfo(), nil
+}
+
+// createConsumer returns the consumer as it then is: another member may have made it first.
+func (d *Driver) createConsumer(ctx context.Context, stream string, cfg jetstream.ConsumerConfig) (*jetstream.ConsumerInfo, error) {
+	c, err := ask(ctx, d.conn, "CONSUMER.CREATE."+stream+"."+cfg.Durable, func(ctx context.Context) (jetstream.Consumer, error) {
+		return d.js.CreateConsumer(ctx, stream, cfg)
+	})
+	if err == nil {
+		return c.CachedInfo(), nil
+	}
+	if codeOf(err) != 0 {
+		if info, err := d.consumerInfo(ctx, stream, cfg.Durable); err == nil {
+			return info, nil
+		}
+	}
+	return nil, explain(fmt.Sprintf("create consumer %s on stream %s", cfg.Durable, stream), err)
+}

@@ -1,0 +1,394 @@
+package nats
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strconv"
+	"sync"
+	"time"
+
+	"github.com/nats-io/nats.go"
+
+	"github.com/ferry/ferry/broker/driver"
+)
+
+var (
+	ackBody      = []byte("+ACK")
+	nakBody      = []byte("-NAK")
+	progressBody = []byte("+WPI")
+
+	errLapsed  = errors.New("nats: the leases of held messages could not be renewed in time")
+	errRewound = errors.New("nats: the consumer was reset, or lost some of its state")
+)
+
+// hold is a message that the server has delivered to a lane and awaits an answer for.
+type hold struct {
+	reply  string
+	stored int64
+	// renewed is no later than the start of the server's AckWait.
+	renewed time.Time
+	// finished means that an acknowledgement is owed.
+	finished bool
+}
+
+// lane reads one consumer. It renews leases itself rather than as a
+// driver.Extender, because they also run for messages that await Fetch.
+type lane struct {
+	source
+	member *member
+	conn   *conn
+	tenure driver.Tenure
+	lease  time.Duration
+
+	// life ends when the lane is lost or closed.
+	life   context.Context
+	end    context.CancelFunc
+	keeper sync.WaitGroup
+	// news tells Fetch that ready, feed or order has changed.
+	news chan struct{}
+
+	mu    sync.Mutex
+	held  map[uint64]hold // by stream sequence
+	ready queue
+	feed  *feed
+	order *order // nil where messages may come in any order
+	// Why the latest pull, renewal and takeover did not work.
+	pullErr, renewErr, sweepErr error
+}
+
+func newLane(m *member, s source, ordered bool) *lane {
+	l := &lane{
+		source: s, member: m, conn: m.group.driver.conn, lease: s.cfg.AckWait,
+		news: make(chan struct{}, 1), held: map[uint64]hold{},
+	}
+	l.tenure.Name = s.topic.stream() + "/" + s.name
+	if ordered {
+		l.order = &order{}
+	}
+	l.life, l.end = context.WithCancel(context.Background())
+	l.keeper.Go(l.keep)
+	l.keeper.Go(func() {
+		select {
+		case <-l.tenure.Lost():
+			l.end()
+		case <-l.life.Done():
+		}
+	})
+	return l
+}
+
+func (l *lane) Tenure() *driver.Tenure { return &l.tenure }
+
+func (l *lane) err() error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return cmp.Or(l.pullErr, l.renewErr, l.sweepErr)
+}
+
+func (l *lane) report(slot *error, err error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	*slot = err
+}
+
+// bound returns a context that also ends with the lane.
+func (l *lane) bound(ctx context.Context, timeout time.Duration) (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	stop := context.AfterFunc(l.life, cancel)
+	return ctx, func() {
+		stop()
+		cancel()
+	}
+}
+
+// expiry keeps a tenth of the lease for handlers to see their cancellation.
+func (l *lane) expiry(renewed time.Time) time.Time { return renewed.Add(l.lease - l.lease/10) }
+
+// checkLease reads the clock, because a process that was paused can get here
+// ahead of the keeper. It needs l.mu.
+func (l *lane) checkLease(seq int64) {
+	if h, ok := l.held[uint64(seq)]; ok && time.Until(l.expiry(h.renewed)) <= 0 {
+		l.tenure.Lose(errLapsed)
+	}
+}
+
+// Fetch pulls no more than dst holds, so that what one call leaves for the next
+// stays within the engine's window.
+func (l *lane) Fetch(ctx context.Context, dst []driver.Delivery, maxBytes int) (int, error) {
+	for {
+		l.mu.Lock()
+		n := l.ready.take(dst, maxBytes)
+		if n > 0 {
+			l.checkLease(dst[0].Receipt.Seq)
+		}
+		phase := flowing
+		if l.order != nil {
+			phase = l.order.phase
+		}
+		l.mu.Unlock()
+
+		err := l.tenure.Err()
+		switch {
+		case n > 0 || err != nil:
+			return n, err
+		case phase == flowing:
+			_, err = l.pull(ctx, len(dst), l.lease/4)
+		case phase == sweeping:
+			err = l.sweep(ctx)
+		default:
+			err = l.pause(ctx, l.lease) // The lane has been revoked.
+		}
+		if err != nil {
+			return 0, cmp.Or(l.tenure.Err(), err)
+		}
+	}
+}
+
+// receive takes one message from a feed, on the client's goroutine.
+func (l *lane) receive(f *feed, m *nats.Msg) {
+	at, ok := parseReply(m.Reply)
+	if !ok {
+		l.status(f, m)
+		return
+	}
+	d := driver.Delivery{
+		Route:    l.topic.route(m.Subject),
+		Headers:  decodeHeaders(m.Header),
+		Body:     m.Data,
+		Position: driver.Position{Offset: int64(at.stream), Stored: time.Unix(0, at.stored)},
+		Receipt:  driver.Receipt{Seq: int64(at.stream)},
+	}
+	if l.topic.attached == nil && l.topic.public == "" {
+		// A side stream's numbers would be taken for those of the topic's stream.
+		d.Position.Offset, d.Position.Ref = -1, l.topic.stream()+"/"+strconv.FormatUint(at.stream, 10)
+	}
+
+	l.mu.Lock()
+	var answer []byte
+	if l.feed == f {
+		f.count(m)
+		l.pullErr = nil
+		answer = l.admit(m, at, d, f.sent)
+	}
+	l.mu.Unlock()
+	signal(l.news)
+	if answer != nil {
+		_ = l.conn.nc.Publish(m.Reply, answer) // If it is lost, the message comes again.
+	}
+}
+
+// admit holds a message, or returns what to answer instead. It needs l.mu.
+func (l *lane) admit(m *nats.Msg, at place, d driver.Delivery, pulled time.Time) []byte {
+	o := l.order
+	if o != nil {
+		o.follow(at, m.Reply, &l.tenure)
+	}
+	if h, again := l.held[at.stream]; again {
+		if h.stored != at.stored {
+			l.tenure.Lose(errRewound)
+		}
+		h.reply = m.Reply
+		l.held[at.stream] = h
+		return nil
+	}
+	if o == nil {
+		if wait := untilDue(m); wait > 0 {
+			return fmt.Appendf(nil, `-NAK {"delay":%d}`, wait)
+		}
+	} else if o.phase != sweeping && at.stream <= o.last {
+		if at.count == 1 {
+			l.tenure.Lose(errRewound)
+			return nil
+		}
+		return ackBody // It was finished here, and crossed with its acknowledgement.
+	}
+
+	l.held[at.stream] = hold{reply: m.Reply, stored: at.stored, renewed: pulled}
+	if o == nil || o.pass(d) {
+		l.ready.push(d)
+	}
+	return nil
+}
+
+func untilDue(m *nats.Msg) time.Duration {
+	if values := m.Header[dueHeader]; len(values) > 0 {
+		if due, err := strconv.ParseInt(values[0], 10, 64); err == nil {
+			// The server adds the delay to a time in nanoseconds, which must not overflow.
+			return min(time.Until(time.UnixMilli(due)), 365*24*time.Hour)
+		}
+	}
+	return 0
+}
+
+// Ack waits for confirmation, while the engine gathers the next batch.
+func (l *lane) Ack(ctx context.Context, receipts []driver.Receipt) error {
+	replies := make([]string, 0, len(receipts))
+	l.mu.Lock()
+	for _, r := range receipts {
+		if h, ok := l.held[uint64(r.Seq)]; ok {
+			h.finished = true
+			l.held[uint64(r.Seq)] = h
+			replies = append(replies, h.reply)
+		}
+	}
+	l.mu.Unlock()
+
+	atMostOnce := l.member.group.spec.AtMostOnce
+	if err := l.insist(ctx, replies, ackBody, atMostOnce); err != nil {
+		if ctx.Err() == nil {
+			l.tenure.Lose(fmt.Errorf("nats: acknowledge: %w", err))
+		}
+		return cmp.Or(l.tenure.Err(), err)
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for _, r := range receipts {
+		if atMostOnce {
+			// The server also confirms a late acknowledgement, when another member has the message too.
+			l.checkLease(r.Seq)
+		}
+		delete(l.held, uint64(r.Seq))
+	}
+	return l.tenure.Err()
+}
+
+// insist repeats an answer to the server until it is confirmed, for up to a lease.
+func (l *lane) insist(ctx context.Context, replies []string, body []byte, each bool) error {
+	ctx, cancel := l.bound(ctx, l.lease)
+	defer cancel()
+	for {
+		attempt, done := context.WithTimeout(ctx, l.lease/2)
+		err := l.conn.tell(attempt, replies, body, each)
+		done()
+		if err == nil || sleep(ctx, l.retryPause()) != nil {
+			return err
+		}
+	}
+}
+
+func (l *lane) retryPause() time.Duration { return min(l.lease/20, 100*time.Millisecond) }
+
+// keep renews every held message from a quarter of its lease on, and gives the
+// lane up before the server could offer one to another member.
+func (l *lane) keep() {
+	for wait := l.lease / 8; sleep(l.life, wait) == nil; {
+		var seqs []uint64
+		var replies []string
+		now := time.Now()
+		oldest := now
+		l.mu.Lock()
+		for seq, h := range l.held {
+			if now.Sub(h.renewed) >= l.lease/4 {
+				seqs, replies = append(seqs, seq), append(replies, h.reply)
+				if h.renewed.Before(oldest) {
+					oldest = h.renewed
+				}
+			}
+		}
+		l.mu.Unlock()
+
+		expiry := l.expiry(oldest)
+		var err error
+		if left := time.Until(expiry); left > 0 {
+			ctx, cancel := context.WithTimeout(l.life, min(left, l.lease/3))
+			// A timer, because a blocked write can outlast the context.
+			lapse := time.AfterFunc(left, func() { l.loseIfHeld(seqs) })
+			err = l.conn.tell(ctx, replies, progressBody, false)
+			lapse.Stop()
+			cancel()
+		}
+		if time.Until(expiry) <= 0 {
+			l.loseIfHeld(seqs)
+		}
+
+		wait = l.lease / 8
+		l.mu.Lock()
+		l.renewErr = nil
+		if err != nil {
+			l.renewErr = fmt.Errorf("nats: renew the messages of %s: %w", l.tenure.Name, err)
+			wait, seqs = min(l.retryPause(), time.Until(expiry)), nil
+		}
+		for _, seq := range seqs {
+			if h, ok := l.held[seq]; ok {
+				h.renewed = now
+				l.held[seq] = h
+			}
+		}
+		l.mu.Unlock()
+	}
+}
+
+func (l *lane) loseIfHeld(seqs []uint64) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for _, seq := range seqs {
+		l.checkLease(int64(seq))
+	}
+}
+
+// Close needs no list of what is unfinished: it is whatever is still held.
+func (l *lane) Close(ctx context.Context, _ []driver.Receipt) error {
+	defer l.member.closed(l)
+	defer l.keeper.Wait()
+	defer l.end()
+	defer l.dropFeed(ctx)
+	if l.tenure.Err() != nil {
+		return nil // A nak would take a message from its new holder.
+	}
+	err := l.drainFeed(ctx)
+	if err = cmp.Or(l.release(ctx), err); err != nil {
+		return fmt.Errorf("nats: hand over %s: %w", l.tenure.Name, err)
+	}
+	return nil
+}
+
+// release acknowledges what is finished, and has the rest redelivered at once, in order.
+func (l *lane) release(ctx context.Context) error {
+	var acks, naks []string
+	l.mu.Lock()
+	for _, seq := range slices.Sorted(maps.Keys(l.held)) {
+		if h := l.held[seq]; h.finished {
+			acks = append(acks, h.reply)
+		} else {
+			naks = append(naks, h.reply)
+		}
+	}
+	clear(l.held)
+	if l.order != nil {
+		naks = append(naks, l.order.rewind()...)
+	}
+	l.mu.Unlock()
+	if err := l.insist(ctx, acks, ackBody, false); err != nil {
+		return err
+	}
+	return l.insist(ctx, naks, nakBody, false)
+}
+
+// pause sleeps, unless the lane is lost.
+func (l *lane) pause(ctx context.Context, d time.Duration) error {
+	wait, cancel := l.bound(ctx, d)
+	defer cancel()
+	<-wait.Done()
+	return cmp.Or(ctx.Err(), l.life.Err())
+}
+
+func sleep(ctx context.Context, d time.Duration) error {
+	t := time.NewTimer(d)
+	defer t.Stop()
+	select {
+	case <-t.C:
+	case <-ctx.Done():
+	}
+	return ctx.Err()
+}
+
+func signal(c chan<- struct{}) {
+	select {
+	case c <- struct{}{}:
+	default:
+	}
+}

@@ -1,0 +1,230 @@
+package nats
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"strings"
+	"time"
+
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/shard"
+)
+
+// rosterTTL clears away the rosters of groups that no longer run. It exceeds maxLease.
+const rosterTTL = time.Hour
+
+func (d *Driver) leaseBucket(ctx context.Context, create bool) (jetstream.KeyValue, error) {
+	find := func() (jetstream.KeyValue, error) {
+		return ask(ctx, d.conn, "STREAM.INFO.KV_"+leaseBucket, func(ctx context.Context) (jetstream.KeyValue, error) {
+			return d.js.KeyValue(ctx, leaseBucket)
+		})
+	}
+	kv, err := find()
+	if errors.Is(err, jetstream.ErrBucketNotFound) {
+		if !create {
+			return nil, driver.Errorf(driver.ErrNotFound, "the bucket %s does not exist", leaseBucket)
+		}
+		kv, err = replicated(d.cfg.Streams.Replicas, func(replicas int) (jetstream.KeyValue, error) {
+			return ask(ctx, d.conn, "STREAM.CREATE.KV_"+leaseBucket, func(ctx context.Context) (jetstream.KeyValue, error) {
+				return d.js.CreateKeyValue(ctx, jetstream.KeyValueConfig{Bucket: leaseBucket, TTL: rosterTTL, Replicas: replicas})
+			})
+		})
+		if codeOf(err) != 0 { // Another process may have made it first.
+			if kv, err := find(); err == nil {
+				return kv, nil
+			}
+		}
+	}
+	if err != nil {
+		return nil, explain("open the bucket "+leaseBucket, err)
+	}
+	return kv, nil
+}
+
+// roster is a group's members and leases: one value, changed by compare-and-swap.
+type roster struct {
+	// Stream and Consumer are for people, since the key is a hash of them.
+	Stream   string           `json:"stream"`
+	Consumer string           `json:"consumer"`
+	Members  map[string]entry `json:"members"`
+	Tokens   []string         `json:"tokens"`
+}
+
+type entry struct {
+	// Beat changes whenever the member writes.
+	Beat    uint64        `json:"beat"`
+	Lease   time.Duration `json:"lease_ns"`
+	Leaving bool          `json:"leaving,omitempty"`
+}
+
+// sighting is when a member's latest beat was first seen here.
+type sighting struct {
+	beat uint64
+	at   time.Time
+}
+
+// leases is a shard.Store. It compares no two clocks: a member has expired once
+// this process has watched its beat stand still for the length of its lease.
+type leases struct {
+	driver           *Driver
+	bucket           jetstream.KeyValue
+	stream, consumer string
+	key              string
+	shards           int
+
+	news    *nats.Subscription
+	changed chan struct{}
+	beat    uint64
+	seen    map[string]sighting
+}
+
+func newLeases(d *Driver, bucket jetstream.KeyValue, stream, consumer string, shards int) (*leases, error) {
+	s := &leases{
+		driver: d, bucket: bucket, stream: stream, consumer: consumer, key: digest(stream + "." + consumer), shards: shards,
+		changed: make(chan struct{}, 1), seen: map[string]sighting{},
+	}
+	var err error
+	s.news, err = d.conn.nc.Subscribe(leaseBucket+"."+s.key, func(*nats.Msg) { signal(s.changed) })
+	if err != nil {
+		return nil, explain("watch the group's leases", err)
+	}
+	return s, nil
+}
+
+func (s *leases) close(ctx context.Context) {
+	defer s.driver.conn.guard(ctx)()
+	_ = s.news.Unsubscribe() // It fails only if the connection is closed already.
+}
+
+func (s *leases) Sync(ctx context.Context, r shard.Request) (shard.View, error) {
+	for attempt := 0; ; attempt++ {
+		view, err := ask(ctx, s.driver.conn, leaseBucket+"."+s.key, func(ctx context.Context) (shard.View, error) {
+			return s.try(ctx, r)
+		})
+		switch code := codeOf(err); {
+		case err == nil:
+			return view, nil
+		case code == jetstream.JSErrCodeStreamWrongLastSequence, code == codeRevisionInProcess:
+			if err := sleep(ctx, rand.N(time.Millisecond<<min(attempt, 6))); err != nil {
+				return view, err
+			}
+			continue
+		case errors.Is(err, nats.ErrNoResponders), errors.Is(err, jetstream.ErrNoStreamResponse), errors.Is(err, context.DeadlineExceeded):
+			if err := s.gone(ctx); err != nil {
+				return view, err
+			}
+		}
+		return view, explain("write to the bucket "+leaseBucket, err)
+	}
+}
+
+func (s *leases) gone(ctx context.Context) error {
+	if _, err := s.driver.leaseBucket(ctx, false); errors.Is(err, driver.ErrNotFound) {
+		return fmt.Errorf("nats: %w", err)
+	}
+	return nil
+}
+
+func (s *leases) try(ctx context.Context, r shard.Request) (shard.View, error) {
+	list := roster{Stream: s.stream, Consumer: s.consumer, Members: map[string]entry{}, Tokens: make([]string, s.shards)}
+	stored, err := s.bucket.Get(ctx, s.key)
+	if err == nil {
+		err = json.Unmarshal(stored.Value(), &list)
+		if err != nil || list.Members == nil {
+			return shard.View{}, fmt.Errorf("key %s is not a roster; delete it", s.key)
+		}
+	} else if !errors.Is(err, jetstream.ErrKeyNotFound) {
+		return shard.View{}, err
+	}
+	// A topic that was made again may have more shards than its old roster.
+	for len(list.Tokens) < s.shards {
+		list.Tokens = append(list.Tokens, "")
+	}
+
+	expired := s.expire(&list, r.Member)
+	changed := s.apply(&list, r) || expired
+	value, err := json.Marshal(list)
+	if err != nil {
+		return shard.View{}, err
+	}
+	if stored == nil {
+		_, err = s.bucket.Create(ctx, s.key, value)
+	} else {
+		_, err = s.bucket.Update(ctx, s.key, value, stored.Revision())
+	}
+	if err != nil {
+		return shard.View{}, err
+	}
+	if changed {
+		_ = s.driver.conn.nc.Publish(s.news.Subject, nil) // Without it the others learn at their next beat.
+	}
+
+	view := shard.View{Tokens: list.Tokens[:s.shards]}
+	for id, e := range list.Members {
+		if !e.Leaving {
+			view.Members = append(view.Members, id)
+		}
+	}
+	return view, nil
+}
+
+// expire removes the other members that have gone silent, and reports whether there were any.
+func (s *leases) expire(list *roster, self string) bool {
+	before := len(list.Members)
+	seen := make(map[string]sighting, before)
+	for id, e := range list.Members {
+		last, known := s.seen[id]
+		if !known || last.beat != e.Beat {
+			last = sighting{beat: e.Beat, at: time.Now()}
+		}
+		seen[id] = last
+		if id != self && time.Since(last.at) >= e.Lease {
+			delete(list.Members, id)
+		}
+	}
+	s.seen = seen
+	for i, token := range list.Tokens {
+		if _, live := list.Members[owner(token)]; !live {
+			list.Tokens[i] = ""
+		}
+	}
+	return len(list.Members) < before
+}
+
+// apply reports whether the others should hear of the change. A member's beat
+// renews all of its leases.
+func (s *leases) apply(list *roster, r shard.Request) bool {
+	before, listed := list.Members[r.Member]
+	changed := listed && !before.Leaving == r.Leaving || !listed && !r.Leaving
+	for _, l := range r.Release {
+		if list.Tokens[l.Shard] == l.Token {
+			list.Tokens[l.Shard], changed = "", true
+		}
+	}
+	for _, l := range r.Acquire {
+		if list.Tokens[l.Shard] == "" {
+			list.Tokens[l.Shard] = l.Token
+		}
+	}
+	delete(list.Members, r.Member)
+	stays := !r.Leaving
+	for _, token := range list.Tokens {
+		stays = stays || owner(token) == r.Member
+	}
+	if stays {
+		s.beat++
+		list.Members[r.Member] = entry{Beat: s.beat, Lease: s.driver.cfg.Lease, Leaving: r.Leaving}
+	}
+	return changed
+}
+
+func owner(token string) string {
+	id, _, _ := strings.Cut(token, "-")
+	return id
+}

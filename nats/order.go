@@ -1,0 +1,196 @@
+package nats
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/ferry/ferry/broker/driver"
+)
+
+// A lease alone does not keep a shard in order. The server redelivers in no
+// fixed order, mixed with new messages, and a former owner's open pull can
+// swallow one message while the new owner gets the next.
+//
+// So a tenure begins with a sweep: it asks how many messages are unacknowledged,
+// and hands over nothing until it has received and sorted them all. From then on
+// it follows the consumer sequence, which numbers every delivery to anyone. At a
+// gap it rewinds: it naks what it missed and gives the shard up, to be swept
+// again. Unlike resetting the consumer, this repeats nothing that was finished.
+
+type phase int
+
+const (
+	sweeping phase = iota
+	flowing
+	// rewinding holds what arrives, for Close to release.
+	rewinding
+)
+
+const (
+	// maxSweepBatch bounds the new messages that one pull of a sweep can bring.
+	maxSweepBatch = 256
+	// maxRewind bounds the naks for one gap. What lies beyond returns after AckWait.
+	maxRewind = 16384
+)
+
+// order is the state of an ordered lane. lane.mu guards it.
+type order struct {
+	phase phase
+	// next is the consumer sequence that the next delivery should have.
+	next uint64
+	// last is the stream sequence up to which everything is finished or was handed over.
+	last uint64
+	// gap is the first delivery to come out of turn, and gapReply its acknowledgement subject.
+	gap      place
+	gapReply string
+
+	// A sweep awaits unacknowledged messages, all numbered up to horizon.
+	horizon uint64
+	missing int
+	swept   []driver.Delivery
+}
+
+// follow checks that no delivery went elsewhere before this one.
+func (o *order) follow(at place, reply string, tenure *driver.Tenure) {
+	expected := o.next
+	o.next = at.consumer + 1
+	if at.consumer == expected || o.gapReply != "" {
+		return
+	}
+	o.gap, o.gapReply = at, reply
+	if o.phase == flowing {
+		o.phase = rewinding
+		if at.consumer < expected {
+			tenure.Lose(errRewound)
+		}
+		tenure.Revoke()
+	}
+}
+
+// pass reports whether a message that is new to the lane may be handed over now.
+func (o *order) pass(d driver.Delivery) bool {
+	seq := uint64(d.Receipt.Seq)
+	switch o.phase {
+	case flowing:
+		o.last = seq
+		return true
+	case sweeping:
+		o.swept = append(o.swept, d)
+		if seq <= o.horizon {
+			o.missing--
+		}
+	case rewinding:
+	}
+	return false
+}
+
+// rewind returns an acknowledgement subject for each message that a gap may
+// hide. The server ignores a nak for one that the consumer does not await.
+func (o *order) rewind() []string {
+	prefix, _, ok := splitReply(o.gapReply)
+	var replies []string
+	for seq := o.last + 1; ok && seq < o.gap.stream && len(replies) < maxRewind; seq++ {
+		replies = append(replies, fmt.Sprintf("%s1.%d.%d.0.0", prefix, seq, o.gap.consumer))
+	}
+	return replies
+}
+
+// sweep returns once the lane is flowing.
+func (l *lane) sweep(ctx context.Context) error {
+	began := time.Now()
+	for {
+		done, err := l.sweepOnce(ctx, began)
+		switch {
+		case done:
+			return nil
+		case errors.Is(err, driver.ErrNotFound):
+			return err
+		case err != nil:
+			l.report(&l.sweepErr, fmt.Errorf("nats: take over %s: %w", l.tenure.Name, err))
+		}
+		if err := l.pause(ctx, l.retryPause()); err != nil {
+			return err
+		}
+	}
+}
+
+// sweepOnce gives up if anyone else touches the consumer meanwhile. It counts
+// only messages delivered after it asked how many there are: each of those was
+// certainly among them, whereas one held from before might have been
+// acknowledged since by a former owner, and would stand in for another.
+func (l *lane) sweepOnce(ctx context.Context, began time.Time) (done bool, err error) {
+	if err := l.drainFeed(ctx); err != nil {
+		return false, err
+	}
+	l.dropFeed(ctx)
+	if err := l.release(ctx); err != nil {
+		return false, err
+	}
+	info, err := l.info(ctx)
+	if err != nil {
+		return false, err
+	}
+	o := l.order
+	l.mu.Lock()
+	horizon := info.Delivered.Stream
+	*o = order{next: info.Delivered.Consumer + 1, last: horizon, horizon: horizon, missing: info.NumAckPending}
+	l.sweepErr = nil
+	l.mu.Unlock()
+
+	for batch := 1; ; {
+		l.mu.Lock()
+		before, spoiled := o.missing, o.gapReply != ""
+		if before <= 0 && !spoiled {
+			l.flow()
+		}
+		l.mu.Unlock()
+		if before <= 0 || spoiled {
+			return !spoiled, nil
+		}
+
+		// Redeliveries come first, so anything else means that the rest are not due
+		// yet. Pulling one at a time then keeps new messages from piling up here.
+		batch = min(batch, before)
+		for ended := false; !ended; {
+			if ended, err = l.pull(ctx, batch, l.retryPause()); err != nil {
+				return false, err
+			}
+		}
+		l.mu.Lock()
+		missing, held, next := o.missing, len(o.swept), o.next
+		l.mu.Unlock()
+		if missing < before {
+			batch = min(4*(before-missing), maxSweepBatch)
+			continue
+		}
+
+		batch = 1
+		wait := l.retryPause()
+		if time.Since(began) > 2*l.lease {
+			wait = l.lease
+			l.report(&l.sweepErr, fmt.Errorf("nats: %s waits for %d messages that another client holds; "+
+				"stop that client, or give up order with Unordered", l.tenure.Name, missing))
+		}
+		if err := l.pause(ctx, wait); err != nil {
+			return false, err
+		}
+		if info, err = l.info(ctx); err != nil || info.NumAckPending != missing+held || info.Delivered.Consumer+1 != next {
+			return false, err
+		}
+	}
+}
+
+// flow ends a sweep. It needs l.mu.
+func (l *lane) flow() {
+	o := l.order
+	slices.SortFunc(o.swept, func(a, b driver.Delivery) int { return cmp.Compare(a.Receipt.Seq, b.Receipt.Seq) })
+	for _, d := range o.swept {
+		l.ready.push(d)
+		o.last = max(o.last, uint64(d.Receipt.Seq))
+	}
+	o.phase, o.swept, l.sweepErr = flowing, nil, nil
+}

@@ -1,0 +1,230 @@
+package nats
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/ferry/ferry/broker/driver"
+)
+
+// feed is an inbox with at most one pull open. The client's iterators will not
+// do: they pull whether or not there is room, and cannot say when a message's
+// lease began. lane.mu guards a feed.
+type feed struct {
+	sub    *nats.Subscription
+	inbox  string
+	broken <-chan struct{}
+
+	pulls int
+	reply string // of the latest pull
+	sent  time.Time
+	// overdue is when the server should long have ended the pull.
+	overdue time.Time
+	// messages and bytes are what the pull may still bring.
+	messages, bytes int
+	err             error
+}
+
+func (f *feed) open() bool { return f.messages > 0 && f.bytes > 0 }
+
+func (f *feed) count(m *nats.Msg) {
+	f.messages--
+	f.bytes -= m.Size()
+}
+
+// pull opens a pull unless one is open, then waits for news and reports whether
+// the pull has ended. It rides out faults, other than the consumer's deletion.
+func (l *lane) pull(ctx context.Context, batch int, expires time.Duration) (ended bool, err error) {
+	f, err := l.openPull(ctx, batch, expires)
+	if err == nil {
+		overdue := time.NewTimer(time.Until(f.overdue))
+		defer overdue.Stop()
+		select {
+		case <-l.news:
+		case <-f.broken:
+			err = errDisconnected
+		case <-overdue.C:
+			err = errors.New("the server does not answer")
+		case <-l.life.Done():
+			return false, l.life.Err()
+		case <-ctx.Done():
+			return false, ctx.Err()
+		}
+		l.mu.Lock()
+		if ended = !f.open(); ended {
+			err = f.err
+		}
+		l.mu.Unlock()
+	}
+	if err == nil {
+		return ended, nil
+	}
+
+	// What the old pull still brings has leases of unknown age, so its inbox goes.
+	l.dropFeed(ctx)
+	l.report(&l.pullErr, fmt.Errorf("nats: pull from %s: %w", l.tenure.Name, err))
+	if _, err := l.info(ctx); errors.Is(err, driver.ErrNotFound) {
+		return true, err
+	}
+	return true, l.pause(ctx, l.retryPause())
+}
+
+func (l *lane) info(ctx context.Context) (*jetstream.ConsumerInfo, error) {
+	ctx, cancel := l.bound(ctx, l.lease/2)
+	defer cancel()
+	return l.member.group.driver.consumerInfo(ctx, l.topic.stream(), l.name)
+}
+
+func (l *lane) openPull(ctx context.Context, batch int, expires time.Duration) (*feed, error) {
+	l.mu.Lock()
+	f := l.feed
+	busy := f != nil && (f.open() || f.err != nil)
+	l.mu.Unlock()
+	if busy {
+		return f, nil
+	}
+	defer l.conn.guard(ctx)()
+	broken, err := l.conn.link()
+	if err != nil {
+		return nil, err
+	}
+	if f == nil {
+		f = &feed{inbox: l.conn.nc.NewInbox() + "."}
+		if f.sub, err = l.conn.subscribe(f.inbox+"*", func(m *nats.Msg) { l.receive(f, m) }); err != nil {
+			return nil, err
+		}
+	}
+
+	// The largest message must fit, and little more may, since the server cuts
+	// off a connection with too much on its way.
+	bytes := capped(int(l.conn.maxPayload.Load())+2*4096, l.cfg.MaxRequestMaxBytes)
+	batch, expires = capped(batch, l.cfg.MaxRequestBatch), capped(expires, l.cfg.MaxRequestExpires)
+	l.mu.Lock()
+	l.feed = f
+	f.pulls++
+	f.reply, f.broken = f.inbox+strconv.Itoa(f.pulls), broken
+	f.sent, f.messages, f.bytes = time.Now(), batch, bytes
+	f.overdue = f.sent.Add(expires + l.lease/2)
+	l.mu.Unlock()
+	request := fmt.Appendf(nil, `{"batch":%d,"max_bytes":%d,"expires":%d}`, batch, bytes, expires)
+	return f, l.conn.nc.PublishRequest(l.pullSubject(), f.reply, request)
+}
+
+func (l *lane) pullSubject() string {
+	api := "$JS.API."
+	if domain := l.member.group.driver.cfg.Domain; domain != "" {
+		api = "$JS." + domain + ".API."
+	}
+	return api + "CONSUMER.MSG.NEXT." + l.topic.stream() + "." + l.name
+}
+
+// capped applies a limit, of which zero is none.
+func capped[T ~int | ~int64](v, limit T) T {
+	if limit > 0 {
+		return min(v, limit)
+	}
+	return v
+}
+
+// status takes the server's word that a pull has ended.
+func (l *lane) status(f *feed, m *nats.Msg) {
+	code, why := m.Header.Get("Status"), m.Header.Get("Description")
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if m.Subject != f.reply || code == "100" {
+		return
+	}
+	tooLarge := strings.Contains(why, "Exceeds MaxBytes")
+	switch {
+	case tooLarge && f.bytes == l.cfg.MaxRequestMaxBytes:
+		f.err = errors.New("the next message exceeds the consumer's max_bytes; raise that")
+	case tooLarge, code == "408", code == "404", why == "Batch Completed":
+		l.pullErr = nil
+	default:
+		f.err = fmt.Errorf("the server answered %s %s", code, why)
+	}
+	f.messages = 0
+	signal(l.news)
+}
+
+func (l *lane) dropFeed(ctx context.Context) {
+	l.mu.Lock()
+	f := l.feed
+	l.feed = nil
+	l.mu.Unlock()
+	if f != nil {
+		defer l.conn.guard(ctx)()
+		_ = f.sub.Unsubscribe() // It fails only if it has ended already.
+	}
+}
+
+// drainFeed ends an open pull, and holds whatever was on its way.
+func (l *lane) drainFeed(ctx context.Context) error {
+	l.mu.Lock()
+	f := l.feed
+	open := f != nil && f.open()
+	l.mu.Unlock()
+	if !open {
+		return nil
+	}
+	ctx, cancel := l.bound(ctx, l.lease)
+	defer cancel()
+	defer l.conn.guard(ctx)()
+	drained := make(chan struct{})
+	f.sub.SetClosedHandler(func(string) { close(drained) })
+	if err := f.sub.Drain(); err != nil {
+		return err
+	}
+	select {
+	case <-drained:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// place is what a message's acknowledgement subject says about it.
+type place struct {
+	// count is 1 for the first delivery.
+	count uint64
+	// stream numbers the message, and consumer the delivery.
+	stream, consumer uint64
+	stored           int64
+}
+
+// splitReply cuts an acknowledgement subject before its numbers: count, stream
+// sequence, consumer sequence, time and pending. The longer form of the subject
+// also has a domain and an account.
+func splitReply(reply string) (prefix, numbers string, ok bool) {
+	words := 4
+	if dots := strings.Count(reply, "."); dots >= 10 {
+		words = 6
+	} else if dots != 8 {
+		return "", "", false
+	}
+	numbers = reply
+	for range words {
+		_, numbers, _ = strings.Cut(numbers, ".")
+	}
+	return reply[:len(reply)-len(numbers)], numbers, true
+}
+
+func parseReply(reply string) (place, bool) {
+	_, rest, ok := splitReply(reply)
+	var n [4]uint64
+	for i := 0; ok && i < len(n); i++ {
+		var word string
+		var err error
+		word, rest, _ = strings.Cut(rest, ".")
+		n[i], err = strconv.ParseUint(word, 10, 63)
+		ok = err == nil
+	}
+	return place{count: n[0], stream: n[1], consumer: n[2], stored: int64(n[3])}, ok
+}

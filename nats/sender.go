@@ -1,0 +1,153 @@
+package nats
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"strconv"
+	"time"
+
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/shard"
+)
+
+const dueLine = len(dueHeader) + lineFrame + 19
+
+// sender writes to a topic's stream, for every group or for one.
+type sender struct {
+	driver *Driver
+	topic  *topic
+	group  string
+	picker shard.Picker
+}
+
+// Traits does not promise Prefix: a full stream can refuse one message and take the next.
+func (s *sender) Traits() driver.Traits {
+	return driver.Traits{Delays: s.topic.attached == nil}
+}
+
+func (s *sender) Check(r *driver.Record, spare int) error {
+	t := s.topic
+	subject := len(t.public) + len(laterToken) + 1 + len(r.Route)
+	if t.attached != nil {
+		if err := checkRoute(*t.attached, r.Route); err != nil {
+			return err
+		}
+		subject = len(t.attached.subject(r.Route))
+	}
+	if r.Delay > 0 {
+		spare += dueLine
+	}
+	if r.DedupID != "" {
+		spare += len(nats.MsgIdHdr) + lineFrame + len(s.dedupID(r))
+	}
+	limit := s.driver.conn.maxPayload.Load()
+	if own := int64(t.info.Config.MaxMsgSize); own > 0 {
+		limit = min(limit, own)
+	}
+	return checkSize(r, subject, spare, limit)
+}
+
+// dedupID is qualified because a stream remembers IDs across all of its subjects.
+func (s *sender) dedupID(r *driver.Record) string {
+	if s.topic.attached != nil {
+		return dedupPrefix + s.topic.name + "::" + escape(r.DedupID)
+	}
+	return dedupPrefix + s.group + ":" + escape(r.DedupID)
+}
+
+func (s *sender) subject(r *driver.Record) string {
+	t := s.topic
+	if t.attached != nil {
+		return t.attached.subject(r.Route)
+	}
+	part := laterToken
+	if r.Delay <= 0 {
+		part = strconv.Itoa(s.picker.Pick(r.Key, t.shards))
+	}
+	if s.group != "" {
+		return t.privatePrefix(s.group) + part
+	}
+	return t.public + part + "." + cmp.Or(r.Route, noRoute)
+}
+
+func (s *sender) Send(ctx context.Context, records []driver.Record) []error {
+	subjects := make([]string, len(records))
+	for i := range records {
+		subjects[i] = s.subject(&records[i])
+	}
+	var e encoder
+	errs := s.driver.conn.exchange(ctx, subjects, func(i int) *nats.Msg {
+		r := &records[i]
+		m := e.encode(subjects[i], r)
+		if r.DedupID != "" {
+			e.add(nats.MsgIdHdr, s.dedupID(r))
+		}
+		if r.Delay > 0 {
+			e.add(dueHeader, strconv.FormatInt(s.due(r.Delay).UnixMilli()+1, 10))
+		}
+		return m
+	}, judgePublish)
+
+	var unheard error
+	for i, err := range errs {
+		if errors.Is(err, nats.ErrNoResponders) {
+			if unheard == nil {
+				unheard = s.explainUnheard(ctx, subjects[i])
+			}
+			errs[i] = unheard
+		}
+	}
+	return errs
+}
+
+// due falls before the stream's age limit would remove the record. The engine
+// sends round again what comes early.
+func (s *sender) due(delay time.Duration) time.Time {
+	if age := s.topic.info.Config.MaxAge; age > 0 {
+		delay = min(delay, max(age/2, time.Second))
+	}
+	return time.Now().Add(delay)
+}
+
+// explainUnheard tells a stream that has gone from one that is electing a leader.
+func (s *sender) explainUnheard(ctx context.Context, subject string) error {
+	t := s.topic
+	info, err := s.driver.streamInfo(ctx, t.stream())
+	switch gone := errors.Is(err, driver.ErrNotFound); {
+	case gone && t.blueprint == nil:
+		return driver.Errorf(driver.ErrNotFound, "nats: the stream %s of topic %q no longer exists; create it again", t.stream(), t.name)
+	case gone:
+		if _, err := s.driver.createStream(ctx, *t.blueprint); err != nil {
+			return driver.Errorf(driver.ErrUnavailable, "%w", err)
+		}
+	case err == nil && !anyCovers(info.Config.Subjects, subject):
+		return driver.Errorf(driver.ErrNotFound, "nats: stream %s stores %q and not %q; change the route or the stream",
+			t.stream(), info.Config.Subjects, subject)
+	}
+	return driver.Errorf(driver.ErrUnavailable, "nats: stream %s is not taking messages just now", t.stream())
+}
+
+func judgePublish(m *nats.Msg) error {
+	// The server writes an error first, so success needs no decoding.
+	if bytes.HasPrefix(m.Data, []byte(`{"stream":"`)) {
+		return nil
+	}
+	var answer struct {
+		Error  *jetstream.APIError `json:"error"`
+		Stream string              `json:"stream"`
+	}
+	switch err := json.Unmarshal(m.Data, &answer); {
+	case err == nil && answer.Error != nil:
+		return explainRefusal(answer.Error)
+	case err != nil || answer.Stream == "":
+		return fmt.Errorf("%w: something other than a stream answers on the subject", jetstream.ErrInvalidJSAck)
+	}
+	return nil
+}

@@ -1,0 +1,182 @@
+package nats
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/shard"
+)
+
+// topic is a stream as it was found, and the subjects in it that make up a topic.
+type topic struct {
+	name   string
+	info   *jetstream.StreamInfo
+	shards int
+	// attached is set for someone else's subjects, and the two prefixes for the driver's own.
+	attached        *space
+	public, private string
+	// blueprint makes the stream again if it goes. It is nil if that is not allowed.
+	blueprint *jetstream.StreamConfig
+}
+
+func (t *topic) stream() string { return t.info.Config.Name }
+
+// route reads a route from a subject, for messages that have none in their headers.
+func (t *topic) route(subject string) string {
+	if t.attached != nil {
+		return t.attached.route(subject)
+	}
+	rest, public := strings.CutPrefix(subject, t.public)
+	if _, route, _ := strings.Cut(rest, "."); public && t.public != "" && route != noRoute {
+		return route
+	}
+	return ""
+}
+
+// filters selects a group's subjects in one shard, in laterToken, or in "*" for all.
+func (t *topic) filters(part, group string, routes []string) []string {
+	if t.attached != nil {
+		return t.attached.filters(routes)
+	}
+	prefix := t.public + part + "."
+	return append(space{prefix + ">", prefix}.filters(routes), t.privatePrefix(group)+part)
+}
+
+func (t *topic) privatePrefix(group string) string { return t.private + token(group) + "." }
+
+func (d *Driver) openTopic(ctx context.Context, spec driver.TopicSpec, e Existing) (*topic, error) {
+	if e != (Existing{}) {
+		return d.attach(ctx, spec.Name, e)
+	}
+	name := token(spec.Name)
+	t := &topic{name: spec.Name, public: topicRoot + "." + name + ".", private: privateRoot + "." + name + "."}
+	shape := d.cfg.Streams
+	if spec.DeadLetters {
+		shape = StreamConfig{Shards: 1, Replicas: shape.Replicas, Compress: shape.Compress}
+	}
+	cfg := shape.native(topicRoot+"_"+name, t.public+">", t.private+">")
+	cfg.Metadata = map[string]string{shardsKey: strconv.Itoa(shape.Shards), hashKey: shard.Hash}
+
+	var err error
+	t.info, err = d.streamInfo(ctx, cfg.Name)
+	if errors.Is(err, driver.ErrNotFound) {
+		if !spec.Create {
+			return nil, driver.Errorf(driver.ErrNotFound,
+				"nats: topic %q has no stream %s; set Provision to create it, or name a stream in Config.Existing", spec.Name, cfg.Name)
+		}
+		// With the bucket in place, a service that may create nothing can form ordered groups.
+		if _, err := d.leaseBucket(ctx, true); err != nil {
+			return nil, err
+		}
+		t.info, err = d.createStream(ctx, cfg)
+	}
+	if err != nil {
+		return nil, err
+	}
+
+	stored := t.info.Config.Metadata
+	t.shards, _ = strconv.Atoi(stored[shardsKey])
+	if t.shards < 1 || t.shards > maxShards || stored[hashKey] != shard.Hash {
+		return nil, driver.Errorf(driver.ErrUnsupported, "nats: stream %s has %s=%q and %s=%q in its metadata, but needs "+
+			"a count up to %d and %q; restore them, or name the stream in Config.Existing",
+			cfg.Name, shardsKey, stored[shardsKey], hashKey, stored[hashKey], maxShards, shard.Hash)
+	}
+	if spec.Create {
+		cfg.Metadata[shardsKey] = stored[shardsKey]
+		t.blueprint = &cfg
+	}
+	return t, nil
+}
+
+func (d *Driver) attach(ctx context.Context, name string, e Existing) (*topic, error) {
+	info, err := d.streamInfo(ctx, e.Stream)
+	if errors.Is(err, driver.ErrNotFound) {
+		return nil, driver.Errorf(driver.ErrNotFound,
+			"nats: topic %q is attached to the stream %s, which does not exist; create it or correct the name", name, e.Stream)
+	}
+	if err != nil {
+		return nil, err
+	}
+	cfg := info.Config
+	derived := cfg.Mirror != nil || len(cfg.Sources) > 0 || cfg.SubjectTransform != nil
+	if !derived && !slices.ContainsFunc(cfg.Subjects, func(s string) bool { return intersect(s, e.Subject) != "" }) {
+		return nil, driver.Errorf(driver.ErrNotFound,
+			"nats: stream %s stores %q and not %q; correct the subject of topic %q", e.Stream, cfg.Subjects, e.Subject, name)
+	}
+	return &topic{name: name, info: info, shards: 1, attached: new(newSpace(e.Subject))}, nil
+}
+
+// sideTopic holds the private ways in of an attached topic's groups, since
+// someone else's stream has no subjects for them.
+func (d *Driver) sideTopic(ctx context.Context, name string, create bool) (*topic, error) {
+	t := &topic{name: name, shards: 1, private: sideRoot + "." + token(name) + "."}
+	shape := StreamConfig{Replicas: d.cfg.Streams.Replicas, Compress: d.cfg.Streams.Compress, Policy: jetstream.WorkQueuePolicy}
+	cfg := shape.native(sideRoot+"_"+token(name), t.private+">")
+	var err error
+	t.info, err = d.streamInfo(ctx, cfg.Name)
+	if create && errors.Is(err, driver.ErrNotFound) {
+		t.info, err = d.createStream(ctx, cfg)
+	}
+	return t, err
+}
+
+func (s StreamConfig) native(name string, subjects ...string) jetstream.StreamConfig {
+	cfg := jetstream.StreamConfig{
+		Name: name, Subjects: subjects, Storage: jetstream.FileStorage, Replicas: s.Replicas, Retention: s.Policy,
+		MaxAge: s.MaxAge, MaxMsgs: cmp.Or(s.MaxMessages, -1), MaxBytes: cmp.Or(s.MaxBytes, -1), Discard: jetstream.DiscardNew,
+	}
+	if s.DiscardOld {
+		cfg.Discard = jetstream.DiscardOld
+	}
+	if s.Compress {
+		cfg.Compression = jetstream.S2Compression
+	}
+	return cfg
+}
+
+func (d *Driver) streamInfo(ctx context.Context, name string) (*jetstream.StreamInfo, error) {
+	s, err := ask(ctx, d.conn, "STREAM.INFO."+name, func(ctx context.Context) (jetstream.Stream, error) {
+		return d.js.Stream(ctx, name)
+	})
+	if err != nil {
+		return nil, explain("look up stream "+name, err)
+	}
+	return s.CachedInfo(), nil
+}
+
+// createStream returns the stream as it then is: another process may have made it first.
+func (d *Driver) createStream(ctx context.Context, cfg jetstream.StreamConfig) (*jetstream.StreamInfo, error) {
+	s, err := replicated(cfg.Replicas, func(replicas int) (jetstream.Stream, error) {
+		cfg.Replicas = replicas
+		return ask(ctx, d.conn, "STREAM.CREATE."+cfg.Name, func(ctx context.Context) (jetstream.Stream, error) {
+			return d.js.CreateStream(ctx, cfg)
+		})
+	})
+	if err == nil {
+		return s.CachedInfo(), nil
+	}
+	if codeOf(err) != 0 {
+		if info, err := d.streamInfo(ctx, cfg.Name); err == nil {
+			return info, nil
+		}
+	}
+	return nil, explain("create stream "+cfg.Name, err)
+}
+
+// replicated creates with the replicas asked for, or else three unless the
+// server stands alone. A cluster that is short of servers gets no fewer, since
+// the stream would stay that way.
+func replicated[T any](asked int, create func(replicas int) (T, error)) (T, error) {
+	v, err := create(cmp.Or(asked, 3))
+	if asked == 0 && codeOf(err) == codeNotClustered {
+		return create(1)
+	}
+	return v, err
+}
