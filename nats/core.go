@@ -15,10 +15,9 @@ import (
 )
 
 const (
-	// coreBuffer caps the messages that wait for Fetch, and coreBufferBytes their
+	// coreBuffer caps the messages that wait for Fetch, and WindowBytes their
 	// size. Core NATS has no backpressure, so the rest are dropped.
-	coreBuffer      = 65536
-	coreBufferBytes = 64 << 20
+	coreBuffer = 65536
 	// dropMemory is how long health stays degraded after a message was dropped.
 	dropMemory = 10 * time.Second
 )
@@ -177,9 +176,6 @@ func (d *Driver) openCoreGroup(ctx context.Context, spec driver.GroupSpec, s set
 func (g *coreGroup) subscribe(ctx context.Context, subjects []string, incoming chan *nats.Msg) error {
 	defer g.conn.guard(ctx)()
 	earlier := g.conn.nc.LastError()
-	// The server makes one group of all subscriptions that share a queue name,
-	// so two topics on overlapping subjects would take each other's messages.
-	// They keep the group's plain name even so, to join native members.
 	for _, subject := range subjects {
 		sub, err := g.conn.nc.ChanQueueSubscribe(subject, g.spec.Name, incoming)
 		if err != nil {
@@ -203,7 +199,7 @@ func (g *coreGroup) receive(m *nats.Msg) {
 	}
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if g.ready.len() < coreBuffer && g.ready.bytes < coreBufferBytes {
+	if g.ready.len() < coreBuffer && g.ready.bytes < g.spec.WindowBytes {
 		g.ready.push(d)
 		signal(g.news)
 		return

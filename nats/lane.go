@@ -162,7 +162,7 @@ func (l *lane) receive(f *feed, m *nats.Msg) {
 		Position: driver.Position{Offset: int64(at.stream), Stored: time.Unix(0, at.stored)},
 		Receipt:  driver.Receipt{Seq: int64(at.stream)},
 	}
-	if l.topic.attached == nil && l.topic.public == "" {
+	if l.topic.side() {
 		// A side stream's numbers would be taken for those of the topic's stream.
 		d.Position.Offset, d.Position.Ref = -1, l.topic.stream()+"/"+strconv.FormatUint(at.stream, 10)
 	}

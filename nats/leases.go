@@ -201,7 +201,8 @@ func (s *leases) expire(list *roster, self string) bool {
 // renews all of its leases.
 func (s *leases) apply(list *roster, r shard.Request) bool {
 	before, listed := list.Members[r.Member]
-	changed := listed && !before.Leaving == r.Leaving || !listed && !r.Leaving
+	counted := listed && !before.Leaving
+	changed := counted == r.Leaving
 	for _, l := range r.Release {
 		if list.Tokens[l.Shard] == l.Token {
 			list.Tokens[l.Shard], changed = "", true

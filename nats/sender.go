@@ -128,8 +128,8 @@ func (s *sender) explainUnheard(ctx context.Context, subject string) error {
 			return driver.Errorf(driver.ErrUnavailable, "%w", err)
 		}
 	case err == nil && !anyCovers(info.Config.Subjects, subject):
-		return driver.Errorf(driver.ErrNotFound, "nats: stream %s stores %q and not %q; change the route or the stream",
-			t.stream(), info.Config.Subjects, subject)
+		return driver.Errorf(driver.ErrNotFound, "nats: stream %s stores %q and not %q; "+
+			"correct the route or, if the stream was made anew, open the bus again", t.stream(), info.Config.Subjects, subject)
 	}
 	return driver.Errorf(driver.ErrUnavailable, "nats: stream %s is not taking messages just now", t.stream())
 }

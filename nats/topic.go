@@ -20,6 +20,7 @@ type topic struct {
 	info   *jetstream.StreamInfo
 	shards int
 	// attached is set for someone else's subjects, and the two prefixes for the driver's own.
+	// A side topic has only the private one.
 	attached        *space
 	public, private string
 	// blueprint makes the stream again if it goes. It is nil if that is not allowed.
@@ -28,13 +29,15 @@ type topic struct {
 
 func (t *topic) stream() string { return t.info.Config.Name }
 
+func (t *topic) side() bool { return t.attached == nil && t.public == "" }
+
 // route reads a route from a subject, for messages that have none in their headers.
 func (t *topic) route(subject string) string {
 	if t.attached != nil {
 		return t.attached.route(subject)
 	}
 	rest, public := strings.CutPrefix(subject, t.public)
-	if _, route, _ := strings.Cut(rest, "."); public && t.public != "" && route != noRoute {
+	if _, route, _ := strings.Cut(rest, "."); public && !t.side() && route != noRoute {
 		return route
 	}
 	return ""
@@ -55,14 +58,12 @@ func (d *Driver) openTopic(ctx context.Context, spec driver.TopicSpec, e Existin
 	if e != (Existing{}) {
 		return d.attach(ctx, spec.Name, e)
 	}
-	name := token(spec.Name)
-	t := &topic{name: spec.Name, public: topicRoot + "." + name + ".", private: privateRoot + "." + name + "."}
+	t := &topic{name: spec.Name}
 	shape := d.cfg.Streams
 	if spec.DeadLetters {
 		shape = StreamConfig{Shards: 1, Replicas: shape.Replicas, Compress: shape.Compress}
 	}
-	cfg := shape.native(topicRoot+"_"+name, t.public+">", t.private+">")
-	cfg.Metadata = map[string]string{shardsKey: strconv.Itoa(shape.Shards), hashKey: shard.Hash}
+	cfg := t.layOut(shape)
 
 	var err error
 	t.info, err = d.streamInfo(ctx, cfg.Name)
@@ -82,17 +83,28 @@ func (d *Driver) openTopic(ctx context.Context, spec driver.TopicSpec, e Existin
 	}
 
 	stored := t.info.Config.Metadata
-	t.shards, _ = strconv.Atoi(stored[shardsKey])
-	if t.shards < 1 || t.shards > maxShards || stored[hashKey] != shard.Hash {
+	shape.Shards, _ = strconv.Atoi(stored[shardsKey])
+	if shape.Shards < 1 || shape.Shards > maxShards || stored[hashKey] != shard.Hash {
 		return nil, driver.Errorf(driver.ErrUnsupported, "nats: stream %s has %s=%q and %s=%q in its metadata, but needs "+
 			"a count up to %d and %q; restore them, or name the stream in Config.Existing",
 			cfg.Name, shardsKey, stored[shardsKey], hashKey, stored[hashKey], maxShards, shard.Hash)
 	}
-	if spec.Create {
-		cfg.Metadata[shardsKey] = stored[shardsKey]
+	if cfg = t.layOut(shape); spec.Create {
 		t.blueprint = &cfg
 	}
 	return t, nil
+}
+
+// layOut sets the topic's subjects and returns the stream that holds them. They
+// include the shard count, so that a publisher with a stale one is refused
+// rather than filling a shard that nobody reads.
+func (t *topic) layOut(shape StreamConfig) jetstream.StreamConfig {
+	name, count := token(t.name), strconv.Itoa(shape.Shards)
+	t.shards = shape.Shards
+	t.public, t.private = topicRoot+"."+name+"."+count+".", privateRoot+"."+name+"."+count+"."
+	cfg := shape.native(topicRoot+"_"+name, t.public+">", t.private+">")
+	cfg.Metadata = map[string]string{shardsKey: count, hashKey: shard.Hash}
+	return cfg
 }
 
 func (d *Driver) attach(ctx context.Context, name string, e Existing) (*topic, error) {

@@ -1,0 +1,51 @@
+package nats
+
+import (
+	"math/rand/v2"
+	"strings"
+	"testing"
+)
+
+func TestIntersectMatchesWhatBothPatternsMatch(t *testing.T) {
+	t.Parallel()
+	var matches func(pattern, subject []string) bool
+	matches = func(p, s []string) bool {
+		if len(p) == 0 || len(s) == 0 {
+			return len(p) == len(s)
+		}
+		return p[0] == ">" || (p[0] == "*" || p[0] == s[0]) && matches(p[1:], s[1:])
+	}
+	rng := rand.New(rand.NewPCG(1, 2))
+	words := func(inner, last string) string {
+		w := make([]string, 1+rng.IntN(3))
+		for i := range w {
+			w[i] = string(inner[rng.IntN(len(inner))])
+		}
+		w[len(w)-1] = string(last[rng.IntN(len(last))])
+		return strings.Join(w, ".")
+	}
+	for range 20000 {
+		a, b, subject := words("ab*", "ab*>"), words("ab*", "ab*>"), words("abc", "abc")
+		match := func(p string) bool { return matches(strings.Split(p, "."), strings.Split(subject, ".")) }
+		if both := intersect(a, b); match(both) != (match(a) && match(b)) {
+			t.Fatalf("intersect(%q, %q) = %q, which is wrong about %q", a, b, both, subject)
+		}
+		if kept := distinct([]string{a, b}); anyCovers(kept, subject) != (match(a) || match(b)) {
+			t.Fatalf("distinct(%q, %q) = %q, which is wrong about %q", a, b, kept, subject)
+		}
+	}
+}
+
+func TestBothFormsOfAckSubject(t *testing.T) {
+	t.Parallel()
+	for _, reply := range []string{"$JS.ACK.s.c.2.30.7.1700.0", "$JS.ACK.hub.ACC.s.c.2.30.7.1700.0", "$JS.ACK._.ACC.s.c.2.30.7.1700.0.xyz"} {
+		if got, ok := parseReply(reply); !ok || got != (place{count: 2, stream: 30, consumer: 7, stored: 1700}) {
+			t.Errorf("parseReply(%q) = %+v, %t", reply, got, ok)
+		}
+	}
+	for _, reply := range []string{"", "_INBOX.a", "$JS.ACK.s.c.2.x.7.1700.0"} {
+		if _, ok := parseReply(reply); ok {
+			t.Errorf("parseReply accepted %q", reply)
+		}
+	}
+}
