@@ -176,7 +176,7 @@ func parseURL(raw string) (Config, error) {
 // Stream reads a subject of a stream that someone else made, in place of the
 // topic's own stream. The subject is as in Existing.
 func Stream(name, subject string) driver.Option {
-	return option(func(s *settings) { s.existing = Existing{Stream: name, Subject: subject} })
+	return existingOption{Stream: name, Subject: subject}
 }
 
 // Subject reads a core NATS subject, in place of the topic's own. The subject
@@ -186,13 +186,15 @@ func Subject(subject string) driver.Option { return Stream("", subject) }
 // Consumer reads an existing stream through a durable pull consumer that
 // someone else made, so that the driver creates none. The consumer's own filter
 // and start apply. In an ordered group nothing but Ferry may pull from it.
-func Consumer(name string) driver.Option {
-	return option(func(s *settings) { s.consumer = name })
-}
+func Consumer(name string) driver.Option { return consumerOption(name) }
 
-type option func(*settings)
+type (
+	existingOption Existing
+	consumerOption string
+)
 
-func (option) System() string { return system }
+func (existingOption) System() string { return system }
+func (consumerOption) System() string { return system }
 
 // settings are one subscription's options.
 type settings struct {
@@ -202,23 +204,25 @@ type settings struct {
 
 func (d *Driver) settings(spec driver.GroupSpec) (settings, error) {
 	s := settings{existing: d.cfg.Existing[spec.Topic]}
-	attached := s.existing != Existing{}
 	for _, o := range spec.Options {
-		apply, ok := o.(option)
-		if !ok {
-			return s, driver.Errorf(driver.ErrUnsupported, "nats: %T is not an option of this driver", o)
+		var err error
+		switch o := o.(type) {
+		case existingOption:
+			s.existing = Existing(o)
+			err = s.existing.check(d.cfg.Core)
+		case consumerOption:
+			if s.consumer = string(o); !validName(s.consumer) {
+				err = fmt.Errorf("%q is not a consumer's name", s.consumer)
+			}
+		default:
+			err = fmt.Errorf("%T is not an option of this driver", o)
 		}
-		apply(&s)
-		attached = attached || s.existing != Existing{}
-	}
-	if attached {
-		if err := s.existing.check(d.cfg.Core); err != nil {
+		if err != nil {
 			return s, driver.Errorf(driver.ErrUnsupported, "nats: topic %q: %w", spec.Topic, err)
 		}
 	}
-	if s.consumer != "" && (s.existing.Stream == "" || !validName(s.consumer)) {
-		return s, driver.Errorf(driver.ErrUnsupported,
-			"nats: Consumer(%q) needs a consumer's name, and its stream from nats.Stream or Config.Existing", s.consumer)
+	if s.consumer != "" && s.existing.Stream == "" {
+		return s, driver.Errorf(driver.ErrUnsupported, "nats: Consumer(%q) needs its stream, from nats.Stream or Config.Existing", s.consumer)
 	}
 	return s, nil
 }
