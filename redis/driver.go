@@ -1,0 +1,183 @@
+// Package redis is Ferry's driver for Redis 7 or later, and Valkey. Importing
+// it registers the schemes redis:// and rediss://.
+//
+// A topic is a set of streams, each read by one member of a group at a time.
+// With ?mode=pubsub it is a channel instead, and delivery is at most once.
+// docs/redis.md has the keys, parameters and permissions.
+package redis
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+
+	goredis "github.com/redis/go-redis/v9"
+
+	"github.com/ferry/ferry/broker/driver"
+)
+
+const system = "redis"
+
+// Driver is a connection to Redis or Valkey. Pass it to broker.New.
+type Driver struct {
+	link
+	cfg Config
+}
+
+// New connects, and fails at once if the server is unreachable or refuses the credentials.
+func New(ctx context.Context, cfg Config) (*Driver, error) { return connect(ctx, cfg, "") }
+
+func connect(ctx context.Context, cfg Config, source string) (*Driver, error) {
+	opts, err := cfg.readURL(source)
+	if err == nil {
+		err = cfg.fillDefaults()
+	}
+	if err != nil {
+		return nil, fmt.Errorf("redis: %w", err)
+	}
+	d := &Driver{link: link{client: cfg.Client}, cfg: cfg}
+	doing := "connect"
+	if d.client == nil {
+		d.client, doing = goredis.NewUniversalClient(opts), "connect to "+strings.Join(opts.Addrs, ",")
+	}
+	if _, err := d.run(ctx, reachableScript, []string{probeKey}); err != nil {
+		_ = d.Close(ctx) // The first failure is the one to report.
+		return nil, explainConnect(doing, err, opts.Password)
+	}
+	d.warnOfEviction(ctx)
+	return d, nil
+}
+
+func explainConnect(doing string, err error, password string) error {
+	switch reply := refusal(err); {
+	case strings.Contains(reply, "compiling script"):
+		return driver.Errorf(driver.ErrUnsupported, "redis: %s: the server is too old: use Redis 7 or later, or Valkey", doing)
+	case password != "" && strings.Contains(reply, "'"+password):
+		// A server that does not know a command repeats its arguments.
+		return driver.Errorf(driver.ErrRejected, "redis: %s: the server does not take a password: remove it", doing)
+	case refusedWith(err, "MOVED"):
+		return driver.Errorf(driver.ErrUnsupported, "redis: %s: the server is part of a cluster: add cluster=true", doing)
+	case refusedWith(err, "READONLY"):
+		return fmt.Errorf("%w: connect to the primary", explain(doing, err))
+	case reply == "" && errors.Is(explain(doing, err), driver.ErrUnavailable):
+		return fmt.Errorf("%w: check the address, and whether the server wants TLS or a client certificate", explain(doing, err))
+	}
+	return explain(doing, err)
+}
+
+// warnOfEviction only warns, and asks only once: hosted servers may hide the setting.
+func (d *Driver) warnOfEviction(ctx context.Context) {
+	info, _ := await(ctx, &d.link, func(ctx context.Context) (string, error) { return d.client.Info(ctx, "memory").Result() })
+	if !d.cfg.PubSub && strings.Contains(info, "maxmemory_policy:allkeys") {
+		d.cfg.Logger.WarnContext(ctx, "redis: the server may evict whole streams when it is full: set maxmemory-policy to noeviction")
+	}
+}
+
+// Client returns the native client. Closing the driver closes it, unless it came from Config.Client.
+func (d *Driver) Client() goredis.UniversalClient { return d.client }
+
+// Abilities implements driver.Driver.
+func (d *Driver) Abilities() driver.Abilities {
+	durable := !d.cfg.PubSub
+	binding := driver.Binding{
+		Prefix: "ce-", ContentType: "content-type", NativeNil: durable, Repeats: true,
+		MaxHeaders: 1000, // A script can pass a command only some thousands of arguments.
+		Native:     func(h driver.Header) bool { return h.Name != defaultBodyField && h.Name != placeholderField },
+	}
+	if d.cfg.PubSub {
+		binding.Native = fitsFrame
+	}
+	return driver.Abilities{System: system, Durable: durable, AtMostOnce: true, History: durable, Positions: durable, Binding: binding}
+}
+
+// Topic implements driver.Driver.
+func (d *Driver) Topic(ctx context.Context, spec driver.TopicSpec) (driver.Sender, error) {
+	existing := d.cfg.existing(spec.Name)
+	if d.cfg.PubSub {
+		return newChannelSender(d, spec.Name, existing), nil
+	}
+	t, err := d.openTopic(ctx, spec, existing)
+	if err != nil {
+		return nil, err
+	}
+	return newSender(d, t, func(ctx context.Context) (*topic, error) { return d.openTopic(ctx, spec, existing) }), nil
+}
+
+// Group implements driver.Driver.
+func (d *Driver) Group(ctx context.Context, spec driver.GroupSpec) (driver.Group, error) {
+	src, err := d.cfg.source(spec)
+	if err != nil {
+		return nil, err
+	}
+	if d.cfg.PubSub {
+		return newChannelGroup(ctx, d, spec, src)
+	}
+	g := &group{d: d, spec: spec, source: src}
+	if _, err := g.ensure(ctx); err != nil {
+		return nil, err
+	}
+	return g, nil
+}
+
+// Private implements driver.Driver.
+func (d *Driver) Private(ctx context.Context, spec driver.GroupSpec) (driver.Sender, error) {
+	src, err := d.cfg.source(spec)
+	if err != nil {
+		return nil, err
+	}
+	if d.cfg.PubSub {
+		return nil, driver.Errorf(driver.ErrUnsupported, "redis: a Pub/Sub group has no way in of its own: remove mode=pubsub to use streams")
+	}
+	open := func(ctx context.Context) (*topic, error) {
+		t, err := d.openTopic(ctx, driver.TopicSpec{Name: spec.Topic}, src.Existing)
+		if err != nil {
+			return nil, err
+		}
+		private := t.private(src.group)
+		found, err := d.exist(ctx, private.streams[0].key)
+		if err == nil && !found {
+			err = driver.Errorf(driver.ErrNotFound, "redis: topic %q has no group %q: subscribe with it first", spec.Topic, src.group)
+		}
+		return private, err
+	}
+	t, err := open(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return newSender(d, t, open), nil
+}
+
+// Ping implements driver.Driver. It fails on a server that is full, read-only or unable to save.
+func (d *Driver) Ping(ctx context.Context) error {
+	script := writableScript
+	if d.cfg.PubSub {
+		script = reachableScript
+	}
+	if _, err := d.run(ctx, script, []string{probeKey}); err != nil {
+		return explain("ping", err)
+	}
+	return nil
+}
+
+// Close implements driver.Driver.
+func (d *Driver) Close(ctx context.Context) error {
+	var err error
+	if d.cfg.Client == nil {
+		err = d.client.Close()
+	}
+	// On the user's client, abandoned requests end only by their own deadlines.
+	idle := make(chan struct{})
+	go func() {
+		d.calls.Wait()
+		close(idle)
+	}()
+	select {
+	case <-idle:
+	case <-ctx.Done():
+	}
+	if errors.Is(err, goredis.ErrClosed) {
+		return nil
+	}
+	return err
+}

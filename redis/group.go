@@ -1,0 +1,90 @@
+package redis
+
+import (
+	"context"
+	"fmt"
+	"math"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/ferry/ferry/broker/driver"
+)
+
+// group is a consumer group on each of a topic's streams, and on a private one.
+type group struct {
+	d    *Driver
+	spec driver.GroupSpec
+	source
+
+	mu    sync.Mutex
+	topic *topic
+	since time.Time // by the server's clock, when the group was first found
+}
+
+// ensure checks or creates the topic and the group. The private stream is as
+// much the group's as its cursor is, so it needs no leave to be created.
+func (g *group) ensure(ctx context.Context) (*topic, error) {
+	t, err := g.d.openTopic(ctx, driver.TopicSpec{Name: g.spec.Topic, Create: g.spec.Create, DeadLetters: g.spec.Inspect}, g.Existing)
+	if err != nil {
+		return nil, err
+	}
+	reply, err := g.d.run(ctx, groupScript, streamKeys(g.streams(t)), g.group, g.startID())
+	if err != nil {
+		return nil, explain(fmt.Sprintf("open group %q of %q", g.group, t.name), err)
+	}
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.topic = t
+	if now, ok := reply.(int64); ok && g.since.IsZero() {
+		g.since = time.UnixMilli(now)
+	}
+	return t, nil
+}
+
+// startID is the ID after which a new group begins.
+func (g *group) startID() string {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	from := g.spec.Start.Time
+	if g.spec.Start.Latest {
+		if g.since.IsZero() {
+			return "$"
+		}
+		from = g.since // A group that has to be made again must not skip what came meanwhile.
+	}
+	if from.UnixMilli() <= 0 {
+		return "0"
+	}
+	return fmt.Sprintf("%d-%d", from.UnixMilli()-1, uint64(math.MaxUint64))
+}
+
+// streams lists the group's shards. The private stream is the last, and is leased like the others.
+func (g *group) streams(t *topic) []stream {
+	return slices.Concat(t.streams, t.private(g.group).streams)
+}
+
+func (g *group) Join(ctx context.Context) (driver.Member, error) {
+	t, err := g.ensure(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return join(ctx, g, t)
+}
+
+func (g *group) Backlog(ctx context.Context) (int64, error) {
+	g.mu.Lock()
+	t := g.topic
+	g.mu.Unlock()
+	reply, err := g.d.run(ctx, backlogScript, pairedKeys(g.streams(t)), g.group)
+	if err != nil {
+		return -1, explain(fmt.Sprintf("count the backlog of group %q", g.group), err)
+	}
+	n, ok := reply.(int64)
+	if !ok {
+		return -1, errReply
+	}
+	return n, nil
+}
+
+func (g *group) Close(context.Context) error { return nil }

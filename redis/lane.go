@@ -1,0 +1,237 @@
+package redis
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync/atomic"
+	"time"
+
+	goredis "github.com/redis/go-redis/v9"
+
+	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/shard"
+)
+
+// A script holds up the whole server, so each reads at most this much.
+const (
+	maxReadEntries = 1024
+	maxReadBytes   = 4 << 20
+)
+
+// longestPoll is how late a lane can notice an entry for which no bell rang.
+const longestPoll = time.Second
+
+// lane reads one stream as a consumer named after its lease. Every request
+// checks that lease in the server, so a member that lost it can take nothing.
+// What it holds stays pending under its name for as long as the lease lives,
+// and is taken over, in order, as soon as it does not.
+type lane struct {
+	tenure    driver.Tenure
+	d         *Driver
+	group     *group
+	shard     int
+	token     string
+	keys      []string // the leases, the stream and its delayed set
+	bodyField string
+	private   bool
+	foreign   bool
+	wake      signal
+	watching  atomic.Bool
+
+	// These belong to Fetch.
+	cursor  string
+	orphans []any     // pairs of ID and consumer, to be taken over next
+	idleTo  time.Time // there is nothing to read before this, unless a bell rings
+	head    string    // if set, the ID after which the stream was empty
+}
+
+func (m *member) openLane(_ context.Context, lease shard.Lease) (driver.Lane, error) {
+	g := m.group
+	from := g.streams(m.topic)[lease.Shard]
+	l := &lane{
+		d: g.d, group: g, shard: lease.Shard, token: lease.Token, wake: m.wakes[lease.Shard], cursor: "0-0",
+		keys: []string{m.leases.key, from.key, from.delayed}, bodyField: m.topic.bodyField, foreign: m.topic.foreign(),
+	}
+	l.tenure.Name = fmt.Sprintf("%s/%d", g.spec.Topic, lease.Shard)
+	if lease.Shard == len(m.topic.streams) {
+		l.tenure.Name, l.bodyField, l.private, l.foreign = g.spec.Topic+"/private", defaultBodyField, true, false
+	}
+	if g.spec.Unordered && !g.spec.Inspect {
+		// Every member reads every shard, and the first would otherwise take a whole window of each.
+		l.tenure.Window = max(g.spec.Window/len(m.topic.streams), 2*g.spec.Concurrency)
+	}
+	return l, nil
+}
+
+func (l *lane) Tenure() *driver.Tenure { return &l.tenure }
+
+func (l *lane) Fetch(ctx context.Context, dst []driver.Delivery, maxBytes int) (int, error) {
+	dst, maxBytes = dst[:0:min(len(dst), maxReadEntries)], min(max(maxBytes, 1), maxReadBytes)
+	for len(dst) == 0 {
+		var err error
+		if len(l.orphans) > 0 {
+			dst, err = l.adopt(ctx, dst, maxBytes)
+		} else if err = l.waitForEntries(ctx); err == nil {
+			dst, err = l.read(ctx, dst, maxBytes)
+		}
+		if err != nil {
+			return 0, err
+		}
+	}
+	return len(dst), nil
+}
+
+func (l *lane) waitForEntries(ctx context.Context) error {
+	if wait := time.Until(l.idleTo); wait > 0 {
+		if l.foreign && l.head != "" {
+			l.watch(l.head)
+		}
+		timer := time.NewTimer(wait)
+		defer timer.Stop()
+		select {
+		case <-l.wake:
+		case <-timer.C:
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-l.tenure.Lost():
+			return l.tenure.Err()
+		}
+	}
+	l.idleTo = time.Time{}
+	return nil
+}
+
+// watch stands in for the bell that an existing stream's producers do not ring. XREAD takes nothing.
+func (l *lane) watch(after string) {
+	if l.watching.Swap(true) {
+		return
+	}
+	l.d.calls.Go(func() {
+		ctx, cancel := context.WithTimeout(context.Background(), callTimeout)
+		defer cancel()
+		err := l.d.client.XRead(ctx, &goredis.XReadArgs{Streams: []string{l.keys[1], after}, Count: 1, Block: longestPoll}).Err()
+		l.watching.Store(false)
+		if err == nil || errors.Is(err, goredis.Nil) {
+			l.wake.raise() // After any other outcome the next poll will do.
+		}
+	})
+}
+
+// readReply is the answer of the read script.
+type readReply struct {
+	chunks  []string
+	deleted []string // pending entries that are no longer in the stream
+	orphans []any    // what dead consumers left, which must be adopted first
+	unread  int64    // how many entries were removed before the group read them
+	due     int64    // milliseconds until the next delayed entry, or -1
+	head    string   // the last ID that the group has read
+	drained bool     // nothing follows head
+	blocked bool     // another consumer holds entries that must finish first
+}
+
+func (l *lane) read(ctx context.Context, dst []driver.Delivery, maxBytes int) ([]driver.Delivery, error) {
+	lease := l.d.cfg.Lease
+	reply, err := l.request(ctx, "read", readScript, l.group.group, l.token, l.cursor, cap(dst), maxBytes,
+		lease.Milliseconds(), !l.group.spec.Unordered, !l.private)
+	if err != nil {
+		return nil, err
+	}
+	var r readReply
+	if err := scan(reply, &r.chunks, &r.deleted, &r.orphans, &r.unread, &r.due, &r.head, &r.drained, &r.blocked); err != nil {
+		return nil, err
+	}
+	l.reportLost(ctx, r.unread+int64(len(r.deleted)), r.deleted)
+	l.orphans, l.head = r.orphans, ""
+	if r.drained {
+		l.head = r.head
+	}
+	if r.drained || r.blocked {
+		wait := min(longestPoll, lease/4)
+		if r.due >= 0 {
+			wait = time.Duration(min(r.due, wait.Milliseconds())) * time.Millisecond
+		}
+		l.idleTo = time.Now().Add(wait)
+	}
+	if dst, err = l.decode(dst, r.chunks); len(dst) > 0 {
+		l.cursor = dst[len(dst)-1].Position.Ref
+	}
+	return dst, err
+}
+
+func (l *lane) adopt(ctx context.Context, dst []driver.Delivery, maxBytes int) ([]driver.Delivery, error) {
+	args := []any{l.group.group, l.token, maxBytes, l.d.cfg.Lease.Milliseconds()}
+	for _, orphan := range l.orphans[:min(len(l.orphans), cap(dst))] {
+		var id, consumer string
+		if err := scan(orphan, &id, &consumer); err != nil {
+			return nil, err
+		}
+		args = append(args, id, consumer)
+	}
+	reply, err := l.request(ctx, "take over entries of", adoptScript, args...)
+	if err != nil {
+		return nil, err
+	}
+	var chunks, deleted []string
+	var done int64
+	if err := scan(reply, &chunks, &deleted, &done); err != nil {
+		return nil, err
+	}
+	l.orphans = l.orphans[done:]
+	l.reportLost(ctx, int64(len(deleted)), deleted)
+	return l.decode(dst, chunks)
+}
+
+func (l *lane) decode(dst []driver.Delivery, chunks []string) (_ []driver.Delivery, err error) {
+	for _, chunk := range chunks {
+		if dst, err = appendEntries(dst, chunk, l.bodyField, l.shard); err != nil {
+			return nil, err
+		}
+	}
+	return dst, nil
+}
+
+func (l *lane) reportLost(ctx context.Context, count int64, ids []string) {
+	if count > 0 {
+		l.group.spec.Logger.ErrorContext(ctx, "redis: messages are lost: they were trimmed or deleted before the group had finished them",
+			"stream", l.keys[1], "consumer_group", l.group.group, "count", count, "ids", ids[:min(len(ids), 100)])
+	}
+}
+
+func (l *lane) Ack(ctx context.Context, receipts []driver.Receipt) error {
+	ids := make([]string, len(receipts))
+	args := append(make([]any, 0, len(ids)+3), l.group.group, l.token, l.private)
+	for i, r := range receipts {
+		ids[i] = r.Token
+		args = append(args, &ids[i])
+	}
+	_, err := l.request(ctx, "acknowledge entries of", ackScript, args...)
+	return err
+}
+
+// Close has nothing to do: acknowledgements are not buffered, and the end of the lease releases the rest.
+func (l *lane) Close(context.Context, []driver.Receipt) error { return nil }
+
+// request runs one of the lane's scripts, and rides out faults for the length of a lease.
+func (l *lane) request(ctx context.Context, verb string, script *goredis.Script, args ...any) (any, error) {
+	giveUp := time.Now().Add(l.d.cfg.Lease)
+	for pause := 5 * time.Millisecond; ; pause = min(2*pause, l.d.cfg.Lease/8) {
+		reply, err := l.d.run(ctx, script, l.keys, args...)
+		switch {
+		case err == nil:
+			return reply, nil
+		case ctx.Err() != nil:
+			return nil, ctx.Err()
+		case refusedWith(err, "FENCED", "REWOUND"):
+			l.tenure.Lose(fmt.Errorf("redis: %s %s: %w", verb, l.keys[1], err))
+			return nil, l.tenure.Err()
+		case l.tenure.Err() != nil:
+			return nil, l.tenure.Err()
+		case !transient(err) || time.Now().After(giveUp):
+			return nil, explain(verb+" "+l.keys[1], err)
+		}
+		if err := sleep(ctx, pause); err != nil {
+			return nil, err
+		}
+	}
+}

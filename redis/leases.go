@@ -1,0 +1,83 @@
+package redis
+
+import (
+	"context"
+
+	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/shard"
+)
+
+// leases is a group's shard.Store, kept in one hash that the reading scripts can check.
+type leases struct {
+	d         *Driver
+	key, bell string
+	shards    int
+	// shared gives every member a lease of its own on every shard. It then
+	// excludes nobody, and only shows whose pending entries may be taken over.
+	shared bool
+}
+
+func (s *leases) Sync(ctx context.Context, r shard.Request) (shard.View, error) {
+	scope, presence := "ordered", "join"
+	if s.shared {
+		scope = r.Member
+	}
+	if r.Leaving {
+		presence = "leave"
+	}
+	args := []any{s.bell, scope, s.d.cfg.Lease.Milliseconds(), s.shards, presence, r.Member, -1}
+	add := func(verb string, list []shard.Lease) {
+		for _, l := range list {
+			args = append(args, verb, l.Token, l.Shard)
+		}
+	}
+	add("release", r.Release)
+	add("renew", r.Renew)
+	add("acquire", r.Acquire)
+
+	var view shard.View
+	reply, err := s.d.run(ctx, syncScript, []string{s.key}, args...)
+	if err != nil {
+		return view, explain("update "+s.key, err)
+	}
+	if scan(reply, &view.Members, &view.Tokens) != nil || len(view.Tokens) != s.shards {
+		return view, errReply
+	}
+	return view, nil
+}
+
+// membership is a shard.Member that hears at once when the group's leases change.
+type membership struct {
+	*shard.Member
+	bells *subscription
+}
+
+// enter joins the group of s through store, which is s or a wrapper of it. It
+// calls ring with whatever the group's bell and the other bells say.
+func enter(ctx context.Context, s *leases, store shard.Store, open func(context.Context, shard.Lease) (driver.Lane, error),
+	ring func(string), otherBells ...string,
+) (*membership, error) {
+	bells, err := subscribe(ctx, s.d, s.d.client.SSubscribe, append(otherBells, s.bell)...)
+	if err != nil {
+		return nil, err
+	}
+	changed := newSignal()
+	m, err := shard.Join(ctx, shard.Config{Shards: s.shards, Lease: s.d.cfg.Lease, Store: store, Changed: changed, Open: open})
+	if err != nil {
+		bells.close()
+		return nil, err
+	}
+	heard := func(payload string) {
+		if payload == ringLeases {
+			changed.raise()
+		}
+		ring(payload)
+	}
+	bells.listen(heard, func(error) { heard(ringLeases) }) // Anything may have happened in a break.
+	return &membership{Member: m, bells: bells}, nil
+}
+
+func (m *membership) Close(ctx context.Context) error {
+	m.bells.close()
+	return m.Member.Close(ctx)
+}

@@ -1,0 +1,45 @@
+-- This precedes every script. All times are the server's, in milliseconds.
+
+local function clock()
+  local time = redis.call('TIME')
+  return time[1] * 1000 + math.floor(time[2] / 1000)
+end
+
+-- Lua would write a large number with an exponent.
+local function digits(n)
+  return string.format('%.0f', n)
+end
+
+local function fields(list)
+  local map = {}
+  for i = 1, #list, 2 do map[list[i]] = list[i + 1] end
+  return map
+end
+
+-- Entry IDs have 64-bit halves, which Lua's numbers cannot hold.
+local function precedes(a, b)
+  local ams, aseq = string.match(a, '(%d+)-(%d+)')
+  local bms, bseq = string.match(b, '(%d+)-(%d+)')
+  if ams == bms then ams, bms = aseq, bseq end
+  if #ams ~= #bms then return #ams < #bms end
+  return ams < bms
+end
+
+local function groupInfo(stream, name)
+  for _, group in ipairs(redis.call('XINFO', 'GROUPS', stream)) do
+    group = fields(group)
+    if group.name == name then return group end
+  end
+end
+
+-- An expired lease is deleted on sight, so that a clock set back cannot revive it.
+local function leased(leases, token, now)
+  local lease = redis.call('HGET', leases, token)
+  if not lease then return false end
+  if tonumber(string.match(lease, '%d+')) > now then return true end
+  redis.call('HDEL', leases, token)
+  return false
+end
+
+local fenced = {err = 'FENCED the lease has ended'}
+

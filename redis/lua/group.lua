@@ -1,0 +1,19 @@
+-- Creates a consumer group wherever it is missing.
+-- KEYS: the topic's streams, then the private one. ARGV: the group, the ID to start after.
+local group, start, private = ARGV[1], ARGV[2], KEYS[#KEYS]
+for i = 1, #KEYS - 1 do
+  if not groupInfo(KEYS[i], group) then
+    -- The count of entries read is what gives the group a lag, and shows up foreign trimming.
+    local info, read = fields(redis.call('XINFO', 'STREAM', KEYS[i])), -1
+    if start == '$' then
+      read = info['entries-added']
+    elseif start == '0' then
+      read = info['entries-added'] - info.length
+    end
+    redis.call('XGROUP', 'CREATE', KEYS[i], group, start, 'ENTRIESREAD', digits(read))
+  end
+end
+if redis.call('EXISTS', private) == 0 or not groupInfo(private, group) then
+  redis.call('XGROUP', 'CREATE', private, group, '0', 'MKSTREAM')
+end
+return clock()

@@ -1,0 +1,99 @@
+-- Reads for a lane, if its lease is live. Running twice, or late, does no harm:
+-- what a lost reply held is still pending under the lane's consumer, past its cursor.
+-- KEYS: the leases, the stream, its delayed set.
+-- ARGV: the group, the token, the last ID that the lane has read, limits in entries and bytes,
+-- how long another program's consumer may idle, and whether to keep order and watch for trimming.
+-- Returns the fields of a readReply, in order.
+local leases, stream, delayed = KEYS[1], KEYS[2], KEYS[3]
+local group, token, cursor = ARGV[1], ARGV[2], ARGV[3]
+local room, budget, patience = tonumber(ARGV[4]), tonumber(ARGV[5]), ARGV[6]
+local ordered, watchTrim = ARGV[7] == '1', ARGV[8] == '1'
+local me, now = 'ferry:' .. token, clock()
+local chunks, deleted, orphans = {}, {}, {}
+
+if not leased(leases, token, now) then return fenced end
+local info = groupInfo(stream, group)
+if not info then return {err = 'NOGROUP the consumer group is gone'} end
+local head = info['last-delivered-id']
+if precedes(head, cursor) then return {err = 'REWOUND the group was moved back'} end
+
+-- Moves delayed entries that are due into the stream, and returns the time until the next.
+local function promote()
+  local bytes = 0
+  for _ = 1, 256 do
+    local first = redis.call('ZRANGE', delayed, 0, 0, 'WITHSCORES')
+    if #first == 0 then return -1 end
+    if tonumber(first[2]) > now then return first[2] - now end
+    local packed = string.sub(first[1], string.find(first[1], ':', 1, true) + 1)
+    redis.call('XADD', stream, '*', unpack((cmsgpack.unpack(packed))))
+    redis.call('ZREMRANGEBYRANK', delayed, 0, 0)
+    bytes = bytes + #packed
+    if bytes >= budget then break end
+  end
+  return 0
+end
+
+-- Counts the entries that someone removed before the group had read them, once.
+local function trimmed()
+  local read = info['entries-read']
+  if not watchTrim or not read or (info.lag == 0 and redis.call('XLEN', stream) > 0) then return 0 end
+  local state = fields(redis.call('XINFO', 'STREAM', stream))
+  local gone = state['entries-added'] - state.length
+  if gone <= read or (state.length > 0 and not precedes(head, state['recorded-first-entry-id'])) then return 0 end
+  redis.call('XGROUP', 'SETID', stream, group, head, 'ENTRIESREAD', digits(gone))
+  return gone - read
+end
+
+-- Lists what dead consumers left pending, and reports whether live ones hold anything.
+local function survey()
+  local held = false
+  for _, consumer in ipairs(redis.call('XINFO', 'CONSUMERS', stream, group)) do
+    consumer = fields(consumer)
+    local its = string.match(consumer.name, '^ferry:([%w-]+)')
+    if its and (its == token or leased(leases, its, now)) then
+      held = held or (its ~= token and consumer.pending > 0)
+    elseif consumer.pending > 0 then
+      local idle = redis.call('XPENDING', stream, group, 'IDLE', its and 0 or patience, '-', '+', room, consumer.name)
+      held = held or #idle < math.min(consumer.pending, room)
+      for _, entry in ipairs(idle) do orphans[#orphans + 1] = {entry[1], consumer.name} end
+    elseif its then
+      redis.call('XGROUP', 'DELCONSUMER', stream, group, consumer.name)
+    end
+  end
+  -- Beyond this many, one consumer's list may lack entries that precede another's.
+  table.sort(orphans, function(a, b) return precedes(a[1], b[1]) end)
+  for i = #orphans, room + 1, -1 do orphans[i] = nil end
+  return held
+end
+
+-- Reads in steps that should fit the budget, and reports whether it reached the end.
+local function read(new)
+  local step = 1
+  while room > 0 and step > 0 do
+    local reply = redis.call('XREADGROUP', 'GROUP', group, me, 'COUNT', step, 'STREAMS', stream, new and '>' or cursor)
+    local entries = reply and reply[1][2] or {}
+    if #entries == 0 then return true end
+    if not entries[1][2] then
+      redis.call('XACK', stream, group, entries[1][1])
+      deleted[#deleted + 1] = entries[1][1]
+    else
+      local packed = cmsgpack.pack(entries)
+      if #packed > budget and #chunks > 0 then return false end -- The next call finds them pending.
+      chunks[#chunks + 1], budget, cursor = packed, budget - #packed, entries[#entries][1]
+      if new then head = cursor end
+      if #entries < step then return true end
+      room = room - #entries
+      -- Pending entries go one at a time, because any of them may have been deleted.
+      step = math.min(new and 64 or 1, room, math.floor(budget * #entries / #packed))
+    end
+  end
+  return false
+end
+
+local due, unread, drained, blocked = promote(), trimmed(), false, false
+if read(false) and #chunks == 0 then
+  blocked = survey() and ordered
+  if blocked then orphans = {} end
+  drained = not blocked and #orphans == 0 and read(true)
+end
+return {chunks, deleted, orphans, unread, due, head, drained and 1 or 0, blocked and 1 or 0}

@@ -1,0 +1,42 @@
+-- Applies a member's request to its group's leases.
+-- KEYS: a hash from each member or token to "expiry scope shard"; a member's shard is -1.
+-- ARGV: the bell, the scope, the lease, the number of shards, then triples of verb, name and shard.
+-- Returns the members and each shard's token. Only leases of one scope exclude each other.
+local leases, bell, scope, now = KEYS[1], ARGV[1], ARGV[2], clock()
+local members, tokens, changed = {}, {}, false
+for i = 1, ARGV[4] do tokens[i] = '' end
+
+for name, lease in pairs(fields(redis.call('HGETALL', leases))) do
+  local expiry, itsScope, shard = string.match(lease, '(%d+) (%S+) (%S+)')
+  if tonumber(expiry) <= now then
+    redis.call('HDEL', leases, name)
+    changed = true
+  elseif itsScope == scope and shard == '-1' then
+    members[name] = true
+  elseif itsScope == scope and tokens[shard + 1] then
+    tokens[shard + 1] = name
+  end
+end
+
+for i = 5, #ARGV, 3 do
+  local verb, name, slot = ARGV[i], ARGV[i + 1], ARGV[i + 2] + 1
+  if verb == 'join' or (verb == 'renew' and tokens[slot] == name) or (verb == 'acquire' and tokens[slot] == '') then
+    redis.call('HSET', leases, name, digits(now + 1 + ARGV[3]) .. ' ' .. scope .. ' ' .. ARGV[i + 2])
+    if verb == 'join' then
+      changed, members[name] = changed or not members[name], true
+    else
+      tokens[slot] = name
+    end
+  elseif (verb == 'leave' and members[name]) or (verb == 'release' and tokens[slot] == name) then
+    redis.call('HDEL', leases, name)
+    changed, members[name] = true, nil
+    if verb == 'release' then tokens[slot] = '' end
+  end
+end
+
+-- A group that was abandoned in a crash leaves nothing behind.
+redis.call('PEXPIRE', leases, digits(math.max(ARGV[3] * 2, redis.call('PTTL', leases))))
+if changed then redis.call('SPUBLISH', bell, 'leases') end
+local names = {}
+for name in pairs(members) do names[#names + 1] = name end
+return {names, tokens}

@@ -1,0 +1,114 @@
+package redis
+
+import (
+	"context"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/ferry/ferry/broker/driver"
+)
+
+// What a bell says, other than a list of shards with new entries.
+const (
+	ringLeases  = "leases"
+	ringPrivate = "private"
+)
+
+// retentionInterval is how often a member applies retention, for topics whose publishers are quiet.
+const retentionInterval = 30 * time.Second
+
+// member leases a group's shards, and wakes their lanes when a bell rings.
+//
+// A blocking XREADGROUP would be simpler, but it cannot be fenced, and costs a
+// connection for each shard. A bell is only a hint: lanes also poll.
+type member struct {
+	*membership
+	group   *group
+	topic   *topic
+	leases  *leases
+	wakes   []signal // by shard
+	stop    context.CancelFunc
+	running sync.WaitGroup
+}
+
+// signal remembers one wake-up.
+type signal chan struct{}
+
+func newSignal() signal { return make(signal, 1) }
+
+func (s signal) raise() {
+	select {
+	case s <- struct{}{}:
+	default:
+	}
+}
+
+func join(ctx context.Context, g *group, t *topic) (driver.Member, error) {
+	store := &leases{
+		d: g.d, key: t.groupKey(g.group, "leases"), bell: t.groupKey(g.group, "bell"),
+		shards: len(t.streams) + 1, shared: g.spec.Unordered,
+	}
+	m := &member{group: g, topic: t, leases: store}
+	for range store.shards {
+		m.wakes = append(m.wakes, newSignal())
+	}
+	var bells []string
+	if !t.foreign() {
+		bells = append(bells, t.bell)
+	}
+	var err error
+	if m.membership, err = enter(ctx, store, store, m.openLane, m.ring, bells...); err != nil {
+		return nil, err
+	}
+	life, stop := context.WithCancel(context.Background())
+	m.stop = stop
+	if t.settings != "" {
+		m.running.Go(func() { m.applyRetention(life) })
+	}
+	return m, nil
+}
+
+func (m *member) ring(payload string) {
+	switch payload {
+	case ringPrivate:
+		m.wakes[len(m.wakes)-1].raise()
+	case ringLeases: // A lease that ended may have left entries pending.
+		for _, wake := range m.wakes {
+			wake.raise()
+		}
+	default:
+		for word := range strings.FieldsSeq(payload) {
+			if n, err := strconv.Atoi(word); err == nil && n >= 0 && n < len(m.wakes) {
+				m.wakes[n].raise()
+			}
+		}
+	}
+}
+
+func (m *member) applyRetention(ctx context.Context) {
+	for ctx.Err() == nil {
+		if _, err := m.group.d.trim(ctx, m.topic); err != nil && !transient(err) && !missing(err) {
+			m.group.spec.Logger.WarnContext(ctx, "redis: retention was not applied", "topic", m.topic.name, "error", explain("trim", err))
+		}
+		_ = sleep(ctx, retentionInterval) // The loop checks the context.
+	}
+}
+
+func (m *member) Close(ctx context.Context) error {
+	m.stop()
+	m.running.Wait()
+	return m.membership.Close(ctx)
+}
+
+func sleep(ctx context.Context, d time.Duration) error {
+	timer := time.NewTimer(d)
+	defer timer.Stop()
+	select {
+	case <-timer.C:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}

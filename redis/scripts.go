@@ -1,0 +1,127 @@
+package redis
+
+import (
+	"context"
+	"embed"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	goredis "github.com/redis/go-redis/v9"
+)
+
+//go:embed lua
+var luaFiles embed.FS
+
+var (
+	provisionScript = newScript("provision")
+	groupScript     = newScript("group")
+	backlogScript   = newScript("backlog")
+	trimScript      = newScript("trim")
+	syncScript      = newScript("sync")
+	readScript      = newScript("read")
+	adoptScript     = newScript("adopt")
+	ackScript       = newScript("ack")
+
+	// delaySource goes as text, because a transaction cannot recover from NOSCRIPT.
+	delaySource = "#!lua\n" + luaFile("delay")
+
+	// A server refuses a script that declares itself whenever it would refuse a write.
+	writableScript  = goredis.NewScript("#!lua\nreturn 1")
+	reachableScript = goredis.NewScript(evenWhenFull + "return 1")
+)
+
+// evenWhenFull lets groups go on at maxmemory, since only they can make room.
+const evenWhenFull = "#!lua flags=allow-oom\n"
+
+// callTimeout bounds a request whose context would allow longer.
+const callTimeout = 20 * time.Second
+
+func newScript(name string) *goredis.Script {
+	return goredis.NewScript(evenWhenFull + luaFile("common") + luaFile(name))
+}
+
+func luaFile(name string) string {
+	text, err := luaFiles.ReadFile("lua/" + name + ".lua")
+	if err != nil {
+		panic(err)
+	}
+	return string(text)
+}
+
+// link is a client whose requests can be abandoned. By itself go-redis ignores
+// cancellation once a request is on the wire.
+type link struct {
+	client goredis.UniversalClient
+	calls  sync.WaitGroup
+}
+
+// await returns when call does or ctx ends. An abandoned call runs on to its
+// deadline, so it must own what it uses.
+func await[T any](ctx context.Context, l *link, call func(context.Context) (T, error)) (T, error) {
+	var none, value T
+	if err := ctx.Err(); err != nil {
+		return none, err
+	}
+	done := make(chan error, 1)
+	l.calls.Go(func() {
+		ctx, cancel := context.WithTimeout(ctx, callTimeout)
+		defer cancel()
+		var err error
+		value, err = call(ctx)
+		done <- err
+	})
+	select {
+	case err := <-done:
+		return value, err
+	case <-ctx.Done():
+		return none, ctx.Err()
+	}
+}
+
+// run calls a script. All of them are safe to repeat.
+func (l *link) run(ctx context.Context, script *goredis.Script, keys []string, args ...any) (any, error) {
+	return await(ctx, l, func(ctx context.Context) (any, error) {
+		return script.Run(ctx, l.client, keys, args...).Result()
+	})
+}
+
+var errReply = errors.New("a script gave a reply of the wrong shape: the server is not compatible with Redis 7")
+
+// scan copies the items of a script's reply to pointers of the matching types.
+func scan(reply any, into ...any) error {
+	items, ok := reply.([]any)
+	if !ok || len(items) != len(into) {
+		return errReply
+	}
+	for i, item := range items {
+		switch p := into[i].(type) {
+		case *int64:
+			*p, ok = item.(int64)
+		case *bool:
+			*p = item == int64(1)
+		case *string:
+			*p, ok = item.(string)
+		case *[]any:
+			*p, ok = item.([]any)
+		case *[]string:
+			*p, ok = listOf[string](item)
+		default:
+			panic(fmt.Sprintf("cannot scan into %T", p))
+		}
+		if !ok {
+			return errReply
+		}
+	}
+	return nil
+}
+
+func listOf[T any](reply any) ([]T, bool) {
+	items, ok := reply.([]any)
+	list := make([]T, len(items))
+	for i := 0; ok && i < len(items); i++ {
+		list[i], ok = items[i].(T)
+	}
+	return list, ok
+}

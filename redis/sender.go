@@ -1,0 +1,215 @@
+package redis
+
+import (
+	"context"
+	"crypto/rand"
+	"fmt"
+	"slices"
+	"strconv"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/shard"
+)
+
+// trimInterval is how often a busy publisher applies retention.
+const trimInterval = time.Second
+
+// sender writes each batch in one transaction, so a key's records are stored together or not at all.
+type sender struct {
+	d      *Driver
+	reopen func(context.Context) (*topic, error)
+	doing  string
+	picker shard.Picker
+	// name and count make each delayed record unique, and keep those due together in order.
+	name  string
+	count atomic.Uint64
+
+	mu      sync.Mutex
+	topic   *topic
+	stale   bool
+	usage   usage
+	trimmed time.Time
+}
+
+func newSender(d *Driver, t *topic, reopen func(context.Context) (*topic, error)) *sender {
+	return &sender{d: d, topic: t, reopen: reopen, doing: fmt.Sprintf("publish to %q", t.name), name: rand.Text()}
+}
+
+func (s *sender) current() *topic {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.topic
+}
+
+// Traits offers no delays on an existing stream, whose readers may not be Ferry's.
+func (s *sender) Traits() driver.Traits {
+	return driver.Traits{Prefix: true, Delays: !s.current().foreign()}
+}
+
+func (s *sender) Check(r *driver.Record, spare int) error {
+	field := s.current().bodyField
+	if field != defaultBodyField && slices.ContainsFunc(r.Headers, func(h driver.Header) bool { return h.Name == field }) {
+		return driver.Errorf(driver.ErrUnsupported, "redis: the header %q has the name of the stream's body field: rename it", field)
+	}
+	return checkSize(r, spare, s.d.cfg.MaxMessageBytes)
+}
+
+func (s *sender) Send(ctx context.Context, records []driver.Record) []error {
+	t, full, err := s.prepare(ctx)
+	if err != nil {
+		return driver.FailAll(len(records), err)
+	}
+	var errs []error
+	fail := func(i int, err error) {
+		if errs == nil {
+			errs = make([]error, len(records))
+		}
+		errs[i] = err
+	}
+
+	tx := newTransaction(ctx, len(records)+len(t.streams)+1)
+	sent := make([]int, 0, len(records))
+	var touched []int
+	for i := range records {
+		n := s.picker.Pick(records[i].Key, len(t.streams))
+		if full != nil && full[n] != nil {
+			fail(i, full[n])
+			continue
+		}
+		tx.add(ctx, s.command(t, &t.streams[n], &records[i])...)
+		sent = append(sent, i)
+		if !slices.Contains(touched, n) {
+			touched = append(touched, n)
+		}
+	}
+	if len(sent) == 0 {
+		return errs
+	}
+	announce(ctx, tx, t, touched)
+
+	replies, err := s.d.exec(ctx, tx, t.streams[0].key, s.doing, s.d.cfg.WaitReplicas)
+	for at, i := range sent {
+		if err != nil {
+			fail(i, err)
+		} else if err := s.outcome(replies[at]); err != nil {
+			fail(i, err)
+		}
+	}
+	if err == nil {
+		s.measure(t, touched, replies[len(sent):])
+	} else {
+		s.trimSoon() // A request of its own retires a connection to a primary that was demoted.
+	}
+	return errs
+}
+
+func (s *sender) command(t *topic, to *stream, r *driver.Record) []any {
+	args := make([]any, 0, 2*len(r.Headers)+9)
+	if r.Delay > 0 {
+		name := fmt.Sprintf("%s%016x", s.name, s.count.Add(1))
+		args = append(args, "eval", delaySource, 2, &to.key, &to.delayed, (r.Delay-1).Milliseconds()+1, name)
+	} else {
+		args = append(args, "xadd", &to.key, "nomkstream", "*")
+	}
+	return appendFields(args, r, &t.bodyField)
+}
+
+// announce asks for the new lengths of the shards, and rings their readers.
+func announce(ctx context.Context, tx *transaction, t *topic, shards []int) {
+	if t.foreign() {
+		return
+	}
+	if t.settings == "" {
+		tx.add(ctx, "spublish", t.bell, ringPrivate)
+		return
+	}
+	var ring []byte
+	for _, n := range shards {
+		tx.add(ctx, "xlen", &t.streams[n].key)
+		ring = append(strconv.AppendInt(ring, int64(n), 10), ' ')
+	}
+	tx.add(ctx, "spublish", t.bell, ring)
+}
+
+func (s *sender) outcome(reply any) error {
+	switch reply := reply.(type) {
+	case nil:
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.stale = true // The engine's next try makes the stream again, or learns that it may not.
+		return driver.Errorf(driver.ErrUnavailable, "redis: %s: its stream was deleted", s.doing)
+	case error:
+		return explain(s.doing, reply)
+	}
+	return nil
+}
+
+func (s *sender) measure(t *topic, shards []int, lengths []any) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.topic != t || s.usage.stored == nil {
+		return
+	}
+	for i, n := range shards {
+		s.usage.stored[n], _ = lengths[i].(int64)
+	}
+}
+
+func (s *sender) trimSoon() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.trimmed = time.Time{}
+}
+
+// prepare returns the topic, having applied retention if that is due, and an
+// error for each shard that is still full. The bound is checked before a batch
+// rather than in it, so batches in flight can overshoot it; in return publishing
+// needs no script.
+func (s *sender) prepare(ctx context.Context) (t *topic, full []error, err error) {
+	s.mu.Lock()
+	t, stale := s.topic, s.stale
+	due := time.Since(s.trimmed) >= trimInterval || s.fullShards(t, s.usage) != nil
+	s.mu.Unlock()
+
+	var u usage
+	if !stale && (!due || t.settings == "") {
+		return t, nil, nil
+	}
+	if !stale {
+		u, err = s.d.trim(ctx, t)
+	}
+	if stale || missing(err) {
+		if t, err = s.reopen(ctx); err != nil {
+			return nil, nil, err
+		}
+		if t.settings != "" {
+			u, err = s.d.trim(ctx, t)
+		}
+	}
+	if err != nil {
+		return nil, nil, explain(s.doing, err)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.topic, s.stale, s.usage, s.trimmed = t, false, u, time.Now()
+	return t, s.fullShards(t, u), nil
+}
+
+func (s *sender) fullShards(t *topic, u usage) []error {
+	var full []error
+	for n, stored := range u.stored {
+		if stored+u.delayed[n] < u.limit {
+			continue
+		}
+		if full == nil {
+			full = make([]error, len(u.stored))
+		}
+		full[n] = driver.Errorf(driver.ErrUnavailable,
+			"redis: %s: shard %d is full of unfinished messages (limit %d): let its groups catch up, destroy one that is no longer used, or raise max_length in %s",
+			s.doing, n, u.limit, t.settings)
+	}
+	return full
+}

@@ -1,0 +1,209 @@
+package redis
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/url"
+	"strconv"
+	"strings"
+
+	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/shard"
+)
+
+// keyPrefix starts every key and channel that Ferry makes, and versions their layout.
+const (
+	keyPrefix = "ferry:v1:"
+	probeKey  = keyPrefix + "probe"
+)
+
+// stream is one stream and the sorted set in which its delayed entries wait.
+type stream struct{ key, delayed string }
+
+// topic is the keys of a topic, or of a group's private way in. They share a
+// hash tag, so a cluster keeps them on one node and one script can see them all.
+type topic struct {
+	name, base string
+	streams    []stream
+	bodyField  string
+	// settings is the key of the shard count and retention, if Ferry made the topic.
+	settings string
+	// bell is the channel that tells readers of new entries. An existing stream has none.
+	bell string
+}
+
+func ownTopic(name string, shards int) *topic {
+	base := keyPrefix + "{" + url.QueryEscape(name) + "}"
+	t := &topic{name: name, base: base, bodyField: defaultBodyField, settings: base + ":settings", bell: base + ":bell"}
+	for i := range shards {
+		// With the count in the key, a publisher that missed the topic's being
+		// made anew finds no stream, rather than the wrong one.
+		key := fmt.Sprintf("%s:%d/%d", base, i, shards)
+		t.streams = append(t.streams, stream{key, key + ":delayed"})
+	}
+	return t
+}
+
+func existingTopic(name string, e Existing) *topic {
+	base := keyPrefix + "{" + hashTag(e.Name) + "}:stream:" + url.QueryEscape(e.Name)
+	return &topic{
+		name: name, base: base, bodyField: cmp.Or(e.BodyField, defaultBodyField),
+		streams: []stream{{e.Name, base + ":delayed"}},
+	}
+}
+
+// hashTag returns the part of a key that picks its slot in a cluster.
+func hashTag(key string) string {
+	_, rest, _ := strings.Cut(key, "{")
+	if tag, _, ok := strings.Cut(rest, "}"); ok && tag != "" {
+		return tag
+	}
+	return key
+}
+
+func (t *topic) groupKey(group, part string) string {
+	return t.base + ":group:" + url.QueryEscape(group) + ":" + part
+}
+
+func (t *topic) private(group string) *topic {
+	key := t.groupKey(group, "private")
+	return &topic{name: t.name, bodyField: defaultBodyField, streams: []stream{{key, key + ":delayed"}}, bell: t.groupKey(group, "bell")}
+}
+
+func (t *topic) foreign() bool { return t.bell == "" }
+
+func streamKeys(streams []stream) []string {
+	keys := make([]string, len(streams))
+	for i, s := range streams {
+		keys[i] = s.key
+	}
+	return keys
+}
+
+func pairedKeys(streams []stream) []string {
+	keys := make([]string, 0, 2*len(streams))
+	for _, s := range streams {
+		keys = append(keys, s.key, s.delayed)
+	}
+	return keys
+}
+
+// openTopic finds a topic: the existing stream asked for, else one that Ferry
+// made, else a stream of the same name, else a new one if the spec allows.
+func (d *Driver) openTopic(ctx context.Context, spec driver.TopicSpec, e Existing) (*topic, error) {
+	if e.Name != "" || e.BodyField != "" {
+		return d.attach(ctx, spec.Name, e)
+	}
+	// The later rounds check what was created, perhaps by another process.
+	for range 3 {
+		t, err := d.storedTopic(ctx, spec.Name)
+		if err != nil {
+			return nil, err
+		}
+		shards := d.cfg.Shards
+		if t != nil {
+			shards = len(t.streams)
+			if whole, err := d.exist(ctx, streamKeys(t.streams)...); whole || err != nil {
+				return t, err
+			}
+		} else if t, err = d.attach(ctx, spec.Name, e); !notOurs(err) {
+			return t, err
+		} else if spec.DeadLetters {
+			shards = 1
+		}
+		if !spec.Create {
+			break
+		}
+		if err := d.provision(ctx, ownTopic(spec.Name, shards), spec.DeadLetters); err != nil {
+			return nil, err
+		}
+	}
+	return nil, driver.Errorf(driver.ErrNotFound,
+		"redis: topic %q does not exist: set Provision, create a stream of that name, or name one in Config.Existing", spec.Name)
+}
+
+// storedTopic reads a topic's settings, and returns nil if it has none.
+func (d *Driver) storedTopic(ctx context.Context, name string) (*topic, error) {
+	key := ownTopic(name, 0).settings
+	settings, err := await(ctx, &d.link, func(ctx context.Context) (map[string]string, error) {
+		return d.client.HGetAll(ctx, key).Result()
+	})
+	if err != nil {
+		return nil, explain(fmt.Sprintf("open topic %q", name), err)
+	}
+	if len(settings) == 0 {
+		return nil, nil
+	}
+	shards, err := strconv.Atoi(settings["shards"])
+	if err != nil || shards < 1 || shards > maxShards || settings["hash"] != shard.Hash {
+		return nil, driver.Errorf(driver.ErrUnsupported,
+			"redis: the settings at %s must have 1 to %d shards and the hash %s: restore them, or upgrade Ferry", key, maxShards, shard.Hash)
+	}
+	return ownTopic(name, shards), nil
+}
+
+func (d *Driver) provision(ctx context.Context, t *topic, deadLetters bool) error {
+	retention, maxLength := d.cfg.Retention.Milliseconds(), int64(d.cfg.MaxLength)
+	if deadLetters {
+		retention, maxLength = 0, maxLength*int64(d.cfg.Shards)
+	}
+	_, err := d.run(ctx, provisionScript, append([]string{t.settings}, streamKeys(t.streams)...),
+		"shards", len(t.streams), "hash", shard.Hash, "retention_ms", retention, "max_length", maxLength)
+	if err != nil {
+		return explain(fmt.Sprintf("create topic %q", t.name), err)
+	}
+	return nil
+}
+
+func (d *Driver) attach(ctx context.Context, name string, e Existing) (*topic, error) {
+	e.Name = cmp.Or(e.Name, name)
+	kind, err := await(ctx, &d.link, func(ctx context.Context) (string, error) { return d.client.Type(ctx, e.Name).Result() })
+	switch {
+	case err != nil:
+		return nil, explain(fmt.Sprintf("open stream %q", e.Name), err)
+	case kind == "none":
+		return nil, driver.Errorf(driver.ErrNotFound, "redis: stream %q does not exist: have its owner create it", e.Name)
+	case kind != "stream":
+		return nil, driver.Errorf(driver.ErrNotFound, "redis: key %q holds a %s: name a stream", e.Name, kind)
+	}
+	return existingTopic(name, e), nil
+}
+
+// notOurs reports whether attach found no stream that this user could mean.
+func notOurs(err error) bool { return errors.Is(err, driver.ErrNotFound) || refusedWith(err, "NOPERM") }
+
+func (d *Driver) exist(ctx context.Context, keys ...string) (all bool, err error) {
+	n, err := await(ctx, &d.link, func(ctx context.Context) (int64, error) { return d.client.Exists(ctx, keys...).Result() })
+	if err != nil {
+		return false, explain("look for "+keys[0], err)
+	}
+	return n == int64(len(keys)), nil
+}
+
+// usage is what a topic's shards hold once its retention has been applied.
+type usage struct {
+	limit           int64
+	stored, delayed []int64
+}
+
+// trim removes what every group has finished and retention no longer keeps.
+func (d *Driver) trim(ctx context.Context, t *topic) (usage, error) {
+	reply, err := d.run(ctx, trimScript, append([]string{t.settings}, pairedKeys(t.streams)...))
+	if err != nil {
+		return usage{}, err
+	}
+	counts, ok := listOf[int64](reply)
+	if !ok || len(counts) != 2+2*len(t.streams) {
+		return usage{}, errReply
+	}
+	if counts[1] > 0 {
+		d.cfg.Logger.WarnContext(ctx, "redis: messages expired unread, because their topic has no group", "topic", t.name, "count", counts[1])
+	}
+	u := usage{limit: counts[0]}
+	for i := 2; i < len(counts); i += 2 {
+		u.stored, u.delayed = append(u.stored, counts[i]), append(u.delayed, counts[i+1])
+	}
+	return u, nil
+}
