@@ -19,6 +19,8 @@ import (
 
 const system = "redis"
 
+var errCluster = driver.Errorf(driver.ErrUnsupported, "redis: the server is part of a cluster: add cluster=true, or pass a ClusterClient")
+
 // Driver is a connection to Redis or Valkey. Pass it to broker.New.
 type Driver struct {
 	link
@@ -45,7 +47,10 @@ func connect(ctx context.Context, cfg Config, source string) (*Driver, error) {
 		_ = d.Close(ctx) // The first failure is the one to report.
 		return nil, explainConnect(doing, err, opts.Password)
 	}
-	d.warnOfEviction(ctx)
+	if err := d.inspect(ctx); err != nil {
+		_ = d.Close(ctx) // As above.
+		return nil, err
+	}
 	return d, nil
 }
 
@@ -57,7 +62,7 @@ func explainConnect(doing string, err error, password string) error {
 		// A server that does not know a command repeats its arguments.
 		return driver.Errorf(driver.ErrRejected, "redis: %s: the server does not take a password: remove it", doing)
 	case refusedWith(err, "MOVED"):
-		return driver.Errorf(driver.ErrUnsupported, "redis: %s: the server is part of a cluster: add cluster=true", doing)
+		return errCluster
 	case refusedWith(err, "READONLY"):
 		return fmt.Errorf("%w: connect to the primary", explain(doing, err))
 	case reply == "" && errors.Is(explain(doing, err), driver.ErrUnavailable):
@@ -66,12 +71,16 @@ func explainConnect(doing string, err error, password string) error {
 	return explain(doing, err)
 }
 
-// warnOfEviction only warns, and asks only once: hosted servers may hide the setting.
-func (d *Driver) warnOfEviction(ctx context.Context) {
-	info, _ := await(ctx, &d.link, func(ctx context.Context) (string, error) { return d.client.Info(ctx, "memory").Result() })
+// inspect looks for trouble in the server's settings, which a hosted one may hide.
+func (d *Driver) inspect(ctx context.Context) error {
+	info, _ := await(ctx, &d.link, func(ctx context.Context) (string, error) { return d.client.Info(ctx, "memory", "cluster").Result() })
+	if _, cluster := d.client.(*goredis.ClusterClient); !cluster && d.cfg.Client == nil && strings.Contains(info, "cluster_enabled:1") {
+		return errCluster
+	}
 	if !d.cfg.PubSub && strings.Contains(info, "maxmemory_policy:allkeys") {
 		d.cfg.Logger.WarnContext(ctx, "redis: the server may evict whole streams when it is full: set maxmemory-policy to noeviction")
 	}
+	return nil
 }
 
 // Client returns the native client. Closing the driver closes it, unless it came from Config.Client.

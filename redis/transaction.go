@@ -60,7 +60,7 @@ func (d *Driver) exec(ctx context.Context, tx *transaction, key, doing string, r
 		cmds = append(cmds, wait)
 	}
 	cluster, _ := d.client.(*goredis.ClusterClient)
-	_, err := await(ctx, &d.link, func(ctx context.Context) (_ []goredis.Cmder, err error) {
+	_, err := await(ctx, &d.link, func(ctx context.Context) (_ any, err error) {
 		node := d.client
 		if cluster != nil {
 			if node, err = cluster.MasterForKey(ctx, key); err != nil {
@@ -71,7 +71,10 @@ func (d *Driver) exec(ctx context.Context, tx *transaction, key, doing string, r
 		if err := pipe.BatchProcess(ctx, cmds...); err != nil {
 			return nil, err
 		}
-		return pipe.Exec(ctx)
+		if _, err = pipe.Exec(ctx); refusal(err) != "" && cmds[0].Err() == nil && (exec.Err() == nil || refusal(exec.Err()) != "") {
+			err = nil // The server took MULTI and answered EXEC, so the replies tell the outcome.
+		}
+		return nil, err
 	})
 
 	if err != nil && tx.commit.withdraw() {

@@ -1,0 +1,202 @@
+package redis_test
+
+import (
+	"fmt"
+	"net"
+	"net/url"
+	"os"
+	"regexp"
+	"strings"
+	"testing"
+	"time"
+
+	goredis "github.com/redis/go-redis/v9"
+
+	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/servers"
+	"github.com/ferry/ferry/redis"
+)
+
+const secret = "s3cr3t"
+
+func wantRefused(t *testing.T, url string, kind error, words ...string) {
+	t.Helper()
+	_, err := driver.Lookup("redis")(patiently(t), url, driver.Env{Source: "a test"})
+	wantError(t, err, kind, words...)
+	if strings.Contains(err.Error(), secret) {
+		t.Fatalf("the error shows the password: %v", err)
+	}
+}
+
+// closedAddr is a loopback port that was free a moment ago.
+func closedAddr(t *testing.T) string {
+	l := must(net.Listen("tcp", "127.0.0.1:0"))(t)
+	defer l.Close()
+	return l.Addr().String()
+}
+
+func TestBadSettingsAreNamed(t *testing.T) {
+	t.Parallel()
+	addr := closedAddr(t)
+	for tail, word := range map[string]string{
+		"/orders":                      "database number",
+		"/-1":                          "database number",
+		"?shard=2":                     "shards",
+		"?shards=257":                  "1 to 256",
+		"?mode=list":                   "pubsub",
+		"?lease=1ms":                   "at least 100ms",
+		"?retention=week":              "duration",
+		"?retention=1ns":               "at least 1ms",
+		"?max_length=99999999999":      "max_length",
+		"?max_message_bytes=1e9":       "whole number",
+		"?max_message_bytes=600000000": "max_message_bytes",
+		"?tls_ca=/nonexistent":         "tls_ca",
+		"," + addr:                     "cluster=true",
+		"/1?cluster=true":              "database 0",
+	} {
+		wantRefused(t, "redis://user:"+secret+"@"+addr+tail, nil, word)
+	}
+
+	client, ring := goredis.NewClient(&goredis.Options{Addr: addr}), goredis.NewRing(&goredis.RingOptions{})
+	defer client.Close()
+	defer ring.Close()
+	for word, cfg := range map[string]redis.Config{
+		"keep one": {URL: "redis://" + addr, Client: client},
+		"Ring":     {Client: ring},
+		"redis://": {URL: "nats://" + addr},
+		"negative": {Client: client, WaitReplicas: -1},
+	} {
+		_, err := redis.New(t.Context(), cfg)
+		wantError(t, err, nil, word)
+	}
+}
+
+func TestUnreachableServerFailsAtOnce(t *testing.T) {
+	t.Parallel()
+	addr := closedAddr(t)
+	wantRefused(t, "redis://:"+secret+"@"+addr, driver.ErrUnavailable, addr, "check the address")
+}
+
+func TestZeroDriverDeclaresItsAbilities(t *testing.T) {
+	if a := new(redis.Driver).Abilities(); a.System != "redis" || !a.Durable || !a.History || !a.Positions {
+		t.Fatalf("got %+v", a)
+	}
+}
+
+func TestUsersClientStaysOpen(t *testing.T) {
+	f := shared(t)
+	d := f.connect(redis.Config{Client: f.native, Shards: 1})
+	f.roundTrip(d)
+	check(t, d.Close(patiently(t)))
+	if d.Client() != goredis.UniversalClient(f.native) {
+		t.Fatal("Client is not the one passed in")
+	}
+	check(t, f.native.Ping(t.Context()).Err())
+}
+
+// roundTrip makes every kind of request that a driver has, on a topic of one shard.
+func (f *fixture) roundTrip(d *redis.Driver) {
+	t := f.t
+	t.Helper()
+	check(t, d.Ping(patiently(t)))
+	first := f.join(d, f.spec("g"))
+	f.send(f.sender(d), "hello")
+	expect(t, first.lane("/0"), "hello")
+	first.leave()
+
+	r := f.join(d, f.spec("g"))
+	defer r.leave()
+	ack(t, r.lane("/0"), expect(t, r.lane("/0"), "hello")...)
+	expectNothing(t, r.lane("/0"), 50*time.Millisecond)
+	retry := []driver.Record{{Body: []byte("retry"), Delay: time.Millisecond}}
+	wantEqual(t, "errors", must(d.Private(patiently(t), f.spec("g")))(t).Send(patiently(t), retry))
+	ack(t, r.lane("/private"), expect(t, r.lane("/private"), "retry")...)
+	wantEqual(t, "backlog", []int64{r.backlog()}, 0)
+}
+
+func TestTLSAndPasswords(t *testing.T) {
+	f := private(t, servers.Options{Secure: true, ClientCert: true})
+	s := f.server
+	at := func(scheme, password string, params ...string) string {
+		return fmt.Sprintf("%s://%s@%s?shards=1&%s", scheme, url.UserPassword(s.User, password), s.TLSAddr, strings.Join(params, "&"))
+	}
+	ca, cert := "tls_ca="+url.QueryEscape(s.CAFile), "tls_cert="+url.QueryEscape(s.CertFile)+"&tls_key="+url.QueryEscape(s.KeyFile)
+
+	f.roundTrip(f.connect(redis.Config{URL: at("rediss", s.Password, ca, cert)}))
+	f.connect(redis.Config{URL: at("redis", s.Password, ca, cert, "tls_server_name=localhost")})
+	wantRefused(t, at("rediss", secret, ca, cert), driver.ErrRejected, "user and password")
+	wantRefused(t, "redis://"+s.Addr, driver.ErrRejected, "user and password")
+	wantRefused(t, "redis://"+s.User+"@"+s.Addr, driver.ErrRejected, "user and password")
+	wantRefused(t, at("rediss", s.Password, cert), driver.ErrRejected, "tls_ca")
+	wantRefused(t, at("rediss", s.Password, ca, cert, "tls_server_name=other"), driver.ErrRejected, "tls_server_name")
+	wantRefused(t, at("rediss", s.Password, ca), nil, "certificate")
+	wantRefused(t, at("redis", s.Password), nil, "TLS")
+}
+
+func TestDocumentedPermissionsSuffice(t *testing.T) {
+	f := private(t, servers.Options{})
+	rule := regexp.MustCompile(`(?s)ACL SETUSER ferry .*?\n\x60`).Find(must(os.ReadFile("../docs/redis.md"))(t))
+	grant := func(words ...string) {
+		var args []any
+		for _, word := range words {
+			args = append(args, word)
+		}
+		check(t, f.native.Do(t.Context(), args...).Err())
+	}
+	grant(strings.Fields(strings.TrimSuffix(string(rule), "`"))...)
+	grant("acl", "setuser", "ferry", ">"+secret)
+	address := "redis://ferry:" + secret + "@" + f.server.Addr + "/1?shards=1"
+	d := must(driver.Lookup("redis")(t.Context(), address, driver.Env{Source: "a test", Logger: f.logger()}))(t).(*redis.Driver)
+	defer d.Close(patiently(t))
+	f.roundTrip(d)
+
+	legacy := redis.Config{URL: address, Existing: map[string]redis.Existing{f.topic: {Name: "legacy"}}}
+	check(t, f.native.XGroupCreateMkStream(t.Context(), "legacy", "g", "0").Err())
+	check(t, f.native.Move(t.Context(), "legacy", 1).Err())
+	_, err := f.connect(legacy).Group(t.Context(), f.spec("g"))
+	wantError(t, err, driver.ErrRejected, "legacy", "permissions")
+	grant("acl", "setuser", "ferry", "~legacy")
+	f.roundTrip(f.connect(legacy))
+	for _, denial := range must(f.native.ACLLog(t.Context(), 100).Result())(t) {
+		if denial.Reason == "command" && !strings.HasPrefix(denial.Object, "client") {
+			t.Errorf("the documented user may not run %s", denial.Object)
+		}
+	}
+
+	grant("acl", "setuser", "ferry", "-xadd")
+	wantError(t, f.trySend(f.sender(d), "refused"), driver.ErrRejected, "xadd", "permissions")
+}
+
+func TestCluster(t *testing.T) {
+	t.Parallel()
+	node := func(from, to int) (*fixture, string) {
+		_, busPort, _ := net.SplitHostPort(closedAddr(t))
+		f := newFixture(t, servers.Private(t, servers.Redis, servers.Options{
+			Config: []string{"cluster-enabled yes", "cluster-port " + busPort, "cluster-announce-ip 127.0.0.1"},
+		}))
+		check(t, f.native.ClusterAddSlotsRange(t.Context(), from, to).Err())
+		return f, busPort
+	}
+	f, _ := node(0, 8191)
+	other, busPort := node(8192, 16383)
+	host, port, _ := net.SplitHostPort(other.server.Addr)
+	check(t, f.native.Do(t.Context(), "cluster", "meet", host, port, busPort).Err())
+	eventually(t, "the cluster has formed", func() bool {
+		return strings.Count(f.native.ClusterInfo(t.Context()).Val()+other.native.ClusterInfo(t.Context()).Val(), "cluster_state:ok") == 2
+	})
+
+	d := f.open("cluster=true&shards=1")
+	for _, f.topic = range []string{"a", "b"} { // These fall on different nodes.
+		f.roundTrip(d)
+	}
+	if f.native.DBSize(t.Context()).Val() == 0 || other.native.DBSize(t.Context()).Val() == 0 {
+		t.Fatal("the topics are not on both nodes")
+	}
+	for _, key := range []string{"legacy", "app:{7}:events"} {
+		check(t, d.Client().XGroupCreateMkStream(t.Context(), key, "g", "0").Err())
+		f.roundTrip(f.connect(redis.Config{Client: d.Client(), Existing: map[string]redis.Existing{f.topic: {Name: key}}}))
+	}
+	for _, s := range []*servers.Server{f.server, other.server} {
+		wantRefused(t, s.URL, driver.ErrUnsupported, "cluster=true")
+	}
+}
