@@ -75,7 +75,7 @@ func (s *sender) Send(ctx context.Context, records []driver.Record) []error {
 	var touched []int
 	for i := range records {
 		n := s.picker.Pick(records[i].Key, len(t.streams))
-		if full != nil && full[n] != nil {
+		if n < len(full) && full[n] != nil {
 			fail(i, full[n])
 			continue
 		}

@@ -1,0 +1,52 @@
+package redis_test
+
+import (
+	"context"
+	"log"
+
+	goredis "github.com/redis/go-redis/v9"
+
+	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/redis"
+)
+
+func Example() {
+	ctx := context.Background()
+	bus, err := broker.Open(ctx, "redis://localhost:6379/0", broker.Config{Source: "shop", Provision: true})
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer bus.Close()
+	if err := bus.Publish(ctx, "orders", &broker.Message{Key: "customer-7", Body: []byte(`{"total":12}`)}); err != nil {
+		log.Print(err)
+	}
+}
+
+func ExampleStream() {
+	sub := broker.Subscription{
+		Topic: "orders", Group: "billing",
+		Options: []driver.Option{redis.Stream("shop:orders"), redis.BodyField("payload")},
+	}
+	log.Print(sub.Topic)
+}
+
+func ExampleNew() {
+	ctx := context.Background()
+	client := goredis.NewFailoverClient(&goredis.FailoverOptions{MasterName: "main", SentinelAddrs: []string{"localhost:26379"}})
+	defer client.Close()
+	d, err := redis.New(ctx, redis.Config{
+		Client:   client,
+		Existing: map[string]redis.Existing{"orders": {Name: "shop:orders", BodyField: "payload"}},
+	})
+	if err != nil {
+		log.Print(err)
+		return
+	}
+	bus, err := broker.New(d, broker.Config{Source: "shop"})
+	if err != nil {
+		log.Print(err)
+		return
+	}
+	defer bus.Close()
+}

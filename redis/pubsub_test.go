@@ -1,0 +1,88 @@
+package redis_test
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/redis"
+)
+
+func (f *fixture) listeners(channel string) int64 {
+	return f.native.PubSubNumSub(patiently(f.t), channel).Val()[channel]
+}
+
+func TestPubSubDemandsAtMostOnce(t *testing.T) {
+	f := shared(t)
+	_, err := f.provisioning("mode=pubsub").Subscribe(t.Context(), broker.Subscription{Topic: f.topic, Group: "g"}, newMailbox().handle)
+	wantError(t, err, broker.ErrUnsupported, "AtMostOnce")
+}
+
+func TestPubSubGivesEachGroupEachMessageOnceAndFailsOver(t *testing.T) {
+	f := shared(t)
+	publisher := f.provisioning("mode=pubsub")
+	member := func(group string, box mailbox) *broker.Bus {
+		bus := f.provisioning("mode=pubsub&lease=1h")
+		f.subscribe(bus, broker.Subscription{Group: group, AtMostOnce: true}, box.handle)
+		return bus
+	}
+	pair, lone := newMailbox(), newMailbox()
+	active, standby, other := member("pair", pair), member("pair", pair), member("lone", lone)
+	f.publish(publisher, "k", numbered(0, 100)...) // before Run
+	stop := f.run(active)
+	f.run(standby)
+	f.run(other)
+	pair.expect(t, numbered(0, 100)...)
+	lone.expect(t, numbered(0, 100)...)
+
+	stop()
+	eventually(t, "the standby has taken over", func() bool {
+		f.publish(publisher, "k", "next")
+		return len(pair) > 0
+	})
+	pair.expect(t, "next")
+}
+
+func TestPubSubMeetsNativeClients(t *testing.T) {
+	f := shared(t)
+	channel := "news:" + f.topic
+	bus := f.bus(redis.Config{URL: f.server.URL, PubSub: true, Existing: map[string]redis.Existing{f.topic: {Name: channel}}}, false)
+	box := newMailbox()
+	f.subscribe(bus, broker.Subscription{AtMostOnce: true}, box.handle)
+	f.subscribe(bus, broker.Subscription{Group: "elsewhere", AtMostOnce: true, Options: []driver.Option{redis.Stream(f.topic)}}, box.handle)
+	f.run(bus)
+	for _, to := range []string{channel, f.topic} {
+		check(t, f.native.Publish(t.Context(), to, "bare").Err())
+		box.expect(t, "bare")
+	}
+
+	native := f.native.Subscribe(t.Context(), channel)
+	defer native.Close()
+	must(native.Receive(patiently(t)))(t)
+	m := &broker.Message{ID: "mine", Body: []byte("{}\n\n")}
+	m.Headers.Set("two:lines", "a\nb")
+	check(t, bus.Publish(t.Context(), f.topic, m))
+	head, body, _ := strings.Cut(must(native.ReceiveMessage(patiently(t)))(t).Payload, "\n\n")
+	if !strings.HasPrefix(head, "ferry/1\n") || !strings.Contains(head, "\nce-id: mine\n") || body != "{}\n\n" {
+		t.Fatalf("the native subscriber got %q and %q", head, body)
+	}
+	wantEqual(t, "header", []string{box.expect(t, body).Headers.Get("two:lines")}, "a\nb")
+}
+
+func TestPubSubResubscribesAndSaysWhatItMayHaveMissed(t *testing.T) {
+	f := shared(t)
+	url, p := f.proxied("mode=pubsub&lease=10s")
+	bus, box := f.bus(redis.Config{URL: url}, false), newMailbox()
+	f.subscribe(bus, broker.Subscription{AtMostOnce: true}, box.handle)
+	f.run(bus)
+	p.Cut()
+	eventually(t, "the break is reported, and mended", func() bool {
+		return len(f.log.lines("may have been missed")) > 0 && f.listeners(f.topic) == 1
+	})
+	check(t, f.native.Publish(t.Context(), f.topic, "again").Err())
+	box.expect(t, "again")
+
+	check(t, bus.Close())
+	eventually(t, "nobody listens", func() bool { return f.listeners(f.topic) == 0 })
+}
