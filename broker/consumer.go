@@ -127,6 +127,7 @@ func (c *Consumer) setUp(ctx context.Context, s *Subscription, h Handler) error 
 		MaxAttempts: policy.MaxAttempts, Backoff: policy.Backoff, Retryable: policy.Retryable,
 		Exhausted: engine.Action(policy.Exhausted), Handle: ad.handle, DeadLetter: deadLetter,
 	}
+	ad.ordered, cfg.Beside = cfg.Keyed, Member{s.Topic, s.Group, spec.Logger, c}.beside(middleware)
 	if len(ad.observers) > 0 {
 		cfg.Observe = ad.observe
 	}

@@ -27,6 +27,9 @@ type Delivery struct {
 	Attempt  int
 	Message  *Message
 	Position Position
+	// OrderKey is the key whose order the message keeps: its Key as it arrived,
+	// or "" if the subscription is Unordered.
+	OrderKey string
 }
 
 // DeliveryFrom returns the delivery that a handler's context belongs to. Outside
@@ -36,6 +39,21 @@ func DeliveryFrom(ctx context.Context) Delivery {
 		return a.delivery
 	}
 	return Delivery{}
+}
+
+// Arrived returns a copy of the message as the broker delivered it, before any
+// middleware changed it. It returns nil outside an attempt.
+func Arrived(ctx context.Context) *Message {
+	a := attemptFrom(ctx)
+	if a == nil {
+		return nil
+	}
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.over {
+		return nil
+	}
+	return new(messageOf(&a.original.Envelope))
 }
 
 type attemptKey struct{}
@@ -50,6 +68,7 @@ func attemptFrom(ctx context.Context) *attempt {
 type attempt struct {
 	delivery Delivery
 	message  Message
+	original *engine.Message // valid until over
 	arrived  cause
 	cause    atomic.Pointer[cause]
 
@@ -91,7 +110,7 @@ func (a *attempt) context() context.Context {
 
 func (a *attempt) end() {
 	a.mu.Lock()
-	a.over = true
+	a.over, a.original = true, nil
 	cancel := a.cancel
 	a.mu.Unlock()
 	if cancel != nil {
@@ -103,6 +122,7 @@ func (a *attempt) end() {
 type adapter struct {
 	system    string
 	id        groupID
+	ordered   bool
 	handler   Handler
 	observers []func(context.Context, Event)
 	log       *slog.Logger
@@ -143,11 +163,15 @@ func recoverInto(err *error) {
 }
 
 func (ad *adapter) delivery(m *engine.Message, message *Message) Delivery {
-	return Delivery{ad.system, ad.id.topic, ad.id.group, m.Attempt, message, m.Position}
+	d := Delivery{ad.system, ad.id.topic, ad.id.group, m.Attempt, message, m.Position, ""}
+	if ad.ordered {
+		d.OrderKey = m.Key
+	}
+	return d
 }
 
 func (ad *adapter) handle(ctx context.Context, m *engine.Message) (err error) {
-	a := &attempt{message: messageOf(&m.Envelope), parent: ctx, deadline: m.Deadline}
+	a := &attempt{message: messageOf(&m.Envelope), original: m, parent: ctx, deadline: m.Deadline}
 	a.delivery, a.arrived = ad.delivery(m, &a.message), causeOf(&a.message)
 	a.cause.Store(&a.arrived)
 	defer a.end()

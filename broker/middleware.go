@@ -40,6 +40,9 @@ type Middleware struct {
 	// Observe hears what the engine did with a message other than acknowledge
 	// its success. The message's key waits meanwhile, so be quick.
 	Observe func(context.Context, Event)
+	// Run works in the background for as long as a subscription consumes. Its
+	// context ends when the drain begins, and the drain waits for it to return.
+	Run func(context.Context, Member)
 }
 
 // Policy is how a subscription treats failure. Middleware sets it; the engine acts.
@@ -120,6 +123,8 @@ type Failure struct {
 	// would not fit. Stack is that of a panic or a verdict; for a plain error it
 	// lists the types in the error's chain.
 	Error, Stack string
+	// Cause is the error itself. Only Policy.Park gets it.
+	Cause error
 }
 
 // FailureOf reads the failure from a message that came from a dead-letter topic.

@@ -25,6 +25,7 @@ func (s *scheduler) attempt(it *item, m *Message, now time.Time) outcome {
 	cfg := s.cfg
 	cfg.Layout.Decode(cfg.Spec.Topic, &it.Delivery, &m.Received)
 	m.Raw, m.Position, m.Attempt, m.Deadline = &it.Delivery, it.Position, m.Retry.Attempts+1, now.Add(cfg.Spec.Timeout)
+	m.lane = it.lane
 	if !m.Retry.Due.IsZero() {
 		m.Position = m.Retry.Origin
 	}
@@ -113,7 +114,7 @@ func (s *scheduler) judge(it *item, m *Message, err error) outcome {
 	default:
 		f := wire.Failure{
 			Topic: cfg.Spec.Topic, Group: cfg.Spec.Name, Position: m.Position,
-			First: t.first, Last: now, Attempts: t.attempts, Error: err.Error(), Stack: verdict.Stack(err),
+			First: t.first, Last: now, Attempts: t.attempts, Error: err.Error(), Stack: verdict.Stack(err), Cause: err,
 		}
 		f.Cap()
 		return outcome{handOff: s.toDeadLetter(*m, f, err)}
@@ -122,7 +123,7 @@ func (s *scheduler) judge(it *item, m *Message, err error) outcome {
 
 // wait decides where an item spends a delay. Only one outside key order may leave.
 func (s *scheduler) wait(it *item, m *Message, delay time.Duration, mayLeave bool) outcome {
-	if private := s.cfg.Private; mayLeave && delay > LongWait && private != nil && private.Delays() && !it.trouble.inPlace {
+	if private := s.cfg.Private; mayLeave && delay > LongWait && private != nil && private.Delays() && !it.trouble.inPlace && !it.lane.replay {
 		state := wire.Retry{Attempts: it.trouble.attempts, First: it.trouble.first, Due: time.Now().Add(delay), Origin: m.Position}
 		return outcome{handOff: s.toPrivate(m, state, delay)}
 	}
@@ -154,7 +155,7 @@ func (s *scheduler) report(e *Event) {
 		log.LogAttrs(s.ctx, step.level, step.text, attrs...)
 	}
 	if s.cfg.Observe != nil {
-		ctx, cancel := context.WithTimeout(s.ctx, s.cfg.Spec.Timeout)
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(e.Message.lane.ctx), s.cfg.Spec.Timeout)
 		defer cancel()
 		s.cfg.Observe(ctx, e)
 	}

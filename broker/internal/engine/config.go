@@ -43,7 +43,7 @@ const (
 	Pause
 )
 
-// Config describes a consumer. Only Private, Retryable and Observe are optional.
+// Config describes a consumer. Only Private, Retryable, Observe and Beside are optional.
 type Config struct {
 	Spec   driver.GroupSpec
 	Group  driver.Group
@@ -64,6 +64,8 @@ type Config struct {
 	// DeadLetter returns nil once the message is safe elsewhere.
 	DeadLetter func(ctx context.Context, m *Message, f wire.Failure) error
 	Observe    func(ctx context.Context, e *Event)
+	// Beside runs during each Run, whose drain waits for it. It may call Replay.
+	Beside func(ctx context.Context)
 }
 
 // Message is a delivery at one attempt.
@@ -74,6 +76,8 @@ type Message struct {
 	Position driver.Position
 	Attempt  int
 	Deadline time.Time
+
+	lane *lane
 }
 
 // Step is something other than success that the engine did with a message.

@@ -37,7 +37,15 @@ func (c *Consumer) Run(ctx context.Context) error {
 	defer s.stop()
 
 	result := make(chan error, 1)
-	go func() { result <- c.supervise(ctx, s) }()
+	go func() {
+		var beside sync.WaitGroup
+		if c.cfg.Beside != nil {
+			beside.Go(func() { c.cfg.Beside(ctx) })
+		}
+		err := c.supervise(ctx, s)
+		beside.Wait()
+		result <- err
+	}()
 	<-ctx.Done()
 	backstop := time.NewTimer(c.cfg.Spec.Drain) // against a driver that overruns its context
 	defer backstop.Stop()

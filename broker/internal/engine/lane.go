@@ -18,6 +18,7 @@ type lane struct {
 	tenure *driver.Tenure
 	log    *slog.Logger
 	window int
+	replay bool                    // its message is not the broker's, so it cannot wait there
 	fail   context.CancelCauseFunc // ends the membership
 
 	ctx    context.Context // the handlers' context

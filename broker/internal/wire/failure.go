@@ -21,6 +21,7 @@ type Failure struct {
 	First, Last  time.Time
 	Attempts     int
 	Error, Stack string
+	Cause        error // not written
 }
 
 // Cap cuts the error and stack to their limits.
