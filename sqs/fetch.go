@@ -117,11 +117,7 @@ func (l *lane) poll(in *sqs.ReceiveMessageInput) (p polled) {
 func message(m *types.Message) wire.Message {
 	headers := make([]driver.Header, 0, len(m.MessageAttributes))
 	for name, a := range m.MessageAttributes {
-		value := string(a.BinaryValue)
-		if a.StringValue != nil {
-			value = *a.StringValue
-		}
-		headers = append(headers, driver.Header{Name: name, Value: value})
+		headers = append(headers, wire.Attribute(name, a.StringValue, a.BinaryValue))
 	}
 	return wire.Message{ID: aws.ToString(m.MessageId), Body: aws.ToString(m.Body), Attributes: headers, System: m.Attributes}
 }

@@ -28,11 +28,15 @@ type group struct {
 // Group implements driver.Driver.
 func (d *Driver) Group(ctx context.Context, spec driver.GroupSpec) (driver.Group, error) {
 	g := &group{d: d, spec: spec}
+	hold := spec.Hold
+	if spec.Unordered { // long backoffs wait in the queue
+		hold = spec.Timeout
+	}
 	var err error
 	switch {
-	case spec.Hold > maxHold:
+	case hold > maxHold:
 		err = driver.Errorf(driver.ErrUnsupported,
-			"SQS holds a message for at most 12h, and this subscription's attempts and backoff can take %v: shorten them, or set Unordered", spec.Hold)
+			"SQS holds a message for at most 12h, and this subscription's attempts and backoff can take %v: shorten them, or set Unordered", hold)
 	case !spec.Start.Time.IsZero():
 		err = driver.Errorf(driver.ErrUnsupported, "SQS keeps no history, so a group cannot start at a time: leave Start unset")
 	default:

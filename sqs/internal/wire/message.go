@@ -24,6 +24,14 @@ type Message struct {
 	System map[string]string
 }
 
+// Attribute makes a header of a message attribute of any type.
+func Attribute(name string, text *string, binary []byte) driver.Header {
+	if text != nil {
+		return driver.Header{Name: name, Value: *text}
+	}
+	return driver.Header{Name: name, Value: string(binary)}
+}
+
 // Delivery decodes the message, and takes over its Attributes.
 func (m Message) Delivery() driver.Delivery {
 	d := driver.Delivery{Headers: m.Attributes, Position: driver.Position{Offset: -1, Ref: m.ID}}
