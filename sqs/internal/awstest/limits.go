@@ -15,7 +15,7 @@ var (
 	queueName     = regexp.MustCompile(`^([\w-]{1,80}|[\w-]{1,75}\.fifo)$`)
 	topicName     = regexp.MustCompile(`^([\w-]{1,256}|[\w-]{1,251}\.fifo)$`)
 	entryID       = regexp.MustCompile(`^[\w-]{1,80}$`)
-	token         = regexp.MustCompile(`^[!-~]{1,128}$`)
+	token         = regexp.MustCompile(`^[[:graph:]]{1,128}$`)
 	attributeName = regexp.MustCompile(`^[\w-]+(\.[\w-]+)*$`)
 	reservedName  = regexp.MustCompile(`(?i)^(aws|amazon)\.`)
 )
