@@ -14,6 +14,7 @@ import (
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
+	"github.com/ferry/ferry/broker/driver"
 	"github.com/ferry/ferry/internal/dsn"
 )
 
@@ -61,10 +62,16 @@ type Config struct {
 	// 8 for a new topic, and any other that differs from it is an error.
 	Shards int
 	// Prefetch is the most unacknowledged messages that a member holds of each
-	// queue, rounded down to a power of two. The default is 256 and the most
-	// 1,024. RabbitMQ cannot limit their bytes, so lower it for large messages.
-	// An ordered group keeps the value it was created with.
+	// queue, rounded down to a power of two. The default is 256, or twice the
+	// subscription's Concurrency if that is more; the most is 1,024. RabbitMQ
+	// cannot limit their bytes, so lower it for large messages. An ordered group
+	// keeps the value it was created with.
 	Prefetch int
+	// AckTimeout is how long a member may hold a message before the broker takes
+	// back all it has of that queue (x-consumer-timeout). A subscription whose
+	// retries could take longer is refused. The default is a day, or twice what
+	// the retries could take: heartbeats already find a dead member.
+	AckTimeout time.Duration
 	// Replicas is the number of nodes that hold a new queue or stream. Zero
 	// leaves it to the broker, which uses three where the cluster has them.
 	Replicas int
@@ -117,6 +124,7 @@ func parseURL(raw string) (Config, error) {
 		Lease:          u.Duration("lease", 0),
 		Shards:         u.Int("shards", 0),
 		Prefetch:       u.Int("prefetch", 0),
+		AckTimeout:     u.Duration("ack_timeout", 0),
 		Replicas:       u.Int("replicas", 0),
 		MaxLength:      u.Int("max_length", 0),
 		Retention:      u.Duration("retention", 0),
@@ -154,7 +162,6 @@ func (c Config) normalized() (Config, error) {
 	c.VHost = cmp.Or(c.VHost, "/")
 	c.Name = cmp.Or(c.Name, "ferry")
 	c.Lease = cmp.Or(c.Lease, 30*time.Second)
-	c.Prefetch = cmp.Or(c.Prefetch, defaultPrefetch)
 	c.MaxMessageSize = cmp.Or(c.MaxMessageSize, 16<<20)
 	if c.RetryTiers = slices.Compact(slices.Sorted(slices.Values(c.RetryTiers))); len(c.RetryTiers) == 0 {
 		c.RetryTiers = []time.Duration{5 * time.Second, time.Minute, 15 * time.Minute}
@@ -184,6 +191,8 @@ func (c Config) check() error {
 		return errors.New("replicas, the maximum length and the maximum message size cannot be negative")
 	case c.Retention != 0 && c.Retention < time.Second:
 		return fmt.Errorf("retention is %v; it must be at least 1s", c.Retention)
+	case c.AckTimeout != 0 && c.AckTimeout < time.Second:
+		return fmt.Errorf("the acknowledgement timeout is %v; it must be at least 1s", c.AckTimeout)
 	case c.RetryTiers[0] < time.Second || slices.Max(c.RetryTiers) > maxTier:
 		return fmt.Errorf("the retry tiers are %v; each must be from 1s to %v", c.RetryTiers, maxTier)
 	}
@@ -219,10 +228,17 @@ func (c Config) topic(name string) Topic {
 
 // prefetch fits Prefetch to a lane's window. It is a power of two so that a
 // stored one takes few guesses to read.
-func (c Config) prefetch(window int) int {
-	n := c.Prefetch
-	if window > 0 {
-		n = min(n, window)
+func (c Config) prefetch(spec driver.GroupSpec) int {
+	n := cmp.Or(c.Prefetch, min(max(defaultPrefetch, 2*spec.Concurrency), maxPrefetch))
+	if spec.Window > 0 {
+		n = min(n, spec.Window)
 	}
 	return 1 << (bits.Len(uint(n)) - 1)
+}
+
+// consumerArgs replaces the broker's default of 30 minutes for holding a message.
+func (c Config) consumerArgs(spec driver.GroupSpec) amqp.Table {
+	const least, most = 24 * time.Hour, 45 * 24 * time.Hour // 32 bits of milliseconds
+	timeout := cmp.Or(c.AckTimeout, max(least, 2*min(spec.Hold, most/2)))
+	return amqp.Table{amqp.ConsumerTimeoutArg: timeout.Milliseconds()}
 }

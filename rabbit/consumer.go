@@ -6,11 +6,8 @@ import (
 	"math"
 	"slices"
 	"sync"
-	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
-
-	"github.com/ferry/ferry/broker/driver"
 )
 
 const consumerTag = "ferry"
@@ -233,12 +230,4 @@ func (s *consumer) close() error {
 	err := s.ch.Close()
 	<-s.ended
 	return err
-}
-
-// holdArgs asks the broker to let a consumer hold messages for far longer than
-// its default of 30 minutes. Heartbeats find a dead member, and the engine's
-// timeout a stuck handler.
-func holdArgs(spec driver.GroupSpec) amqp.Table {
-	const least, most = 24 * time.Hour, 365 * 24 * time.Hour
-	return amqp.Table{amqp.ConsumerTimeoutArg: max(least, 2*min(spec.Hold, most)).Milliseconds()}
 }

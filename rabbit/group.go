@@ -53,6 +53,9 @@ func (d *Driver) Group(ctx context.Context, spec driver.GroupSpec) (driver.Group
 	if spec.AtMostOnce {
 		return nil, unsupported("AtMostOnce is not offered, as RabbitMQ does not confirm an acknowledgement; leave it unset")
 	}
+	if limit := d.cfg.AckTimeout; limit > 0 && spec.Hold > limit {
+		return nil, unsupported("with its retries a message could be held for %v, over the ack_timeout of %v; raise that, or lower Timeout or the attempts", spec.Hold, limit)
+	}
 	if _, err := g.prepare(ctx); err != nil {
 		return nil, err
 	}
@@ -91,7 +94,7 @@ func (g *group) resolve(s *session) layout {
 	case t.Queue != "":
 		s.fail(unsupported("the topic %q is the bare queue %q, which cannot have groups; subscribe with rabbit.Queue(%[2]q)", spec.Topic, t.Queue))
 	case spec.Inspect && s.hasQueue(plainName(spec.Topic)):
-		return layout{queues: []string{plainName(spec.Topic)}, prefetch: g.d.cfg.prefetch(spec.Window)}
+		return layout{queues: []string{plainName(spec.Topic)}, prefetch: g.d.cfg.prefetch(spec)}
 	}
 	s.topic(spec.Topic, spec.Create)
 
@@ -143,9 +146,9 @@ func (g *group) onForeignQueue(s *session) layout {
 		s.fail(unsupported("%q is a stream, and reading it as a queue would skip messages; use rabbit.Stream", from.name))
 	}
 	g.tiers(s, amqp.Table{"x-dead-letter-exchange": "", "x-dead-letter-routing-key": from.name})
-	l := layout{queues: []string{from.name}, single: from.single, prefetch: g.d.cfg.prefetch(g.spec.Window)}
+	l := layout{queues: []string{from.name}, single: from.single, prefetch: g.d.cfg.prefetch(g.spec)}
 	if from.single {
-		l.prefetch = g.d.cfg.prefetch(0) // alike in members whose windows differ
+		l.prefetch = g.d.cfg.prefetch(driver.GroupSpec{}) // alike in members whose subscriptions differ
 	}
 	return l
 }
@@ -153,7 +156,7 @@ func (g *group) onForeignQueue(s *session) layout {
 // ownQueues checks or creates the queues behind the group's exchange.
 func (g *group) ownQueues(s *session, sharded bool) layout {
 	create, cfg := g.spec.Create, g.d.cfg
-	l := layout{single: sharded, sharded: sharded, prefetch: cfg.prefetch(g.spec.Window), queues: []string{g.scope.unordered()}}
+	l := layout{single: sharded, sharded: sharded, prefetch: cfg.prefetch(g.spec), queues: []string{g.scope.unordered()}}
 	if !create && !s.hasExchange(g.scope.in()) {
 		s.fail(g.missing())
 	}

@@ -1,6 +1,7 @@
 package rabbit_test
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"encoding/json"
@@ -11,11 +12,13 @@ import (
 	"net/http"
 	"net/url"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
+	"github.com/ferry/ferry/broker"
 	"github.com/ferry/ferry/broker/driver"
 	"github.com/ferry/ferry/internal/proxy"
 	"github.com/ferry/ferry/internal/servers"
@@ -273,3 +276,120 @@ func eventually(t testing.TB, what string, holds func() bool) {
 		}
 	}
 }
+
+// bus is a running bus.
+type bus struct {
+	*broker.Bus
+	h    *host
+	stop func()
+}
+
+func (h *host) bus(changes ...func(*rabbit.Config)) bus { return h.start(true, changes) }
+
+// attached is a bus that creates nothing.
+func (h *host) attached(changes ...func(*rabbit.Config)) bus { return h.start(false, changes) }
+
+func (h *host) start(provision bool, changes []func(*rabbit.Config)) bus {
+	h.t.Helper()
+	d, err := rabbit.New(h.ctx, h.config(changes...))
+	must(h.t, err)
+	b, err := broker.New(d, broker.Config{Source: "test", Provision: provision, Logger: slog.New(slog.DiscardHandler)})
+	must(h.t, err)
+	ctx, cancel := context.WithCancel(h.ctx)
+	ran := make(chan error, 1)
+	go func() { ran <- b.Run(ctx) }()
+	stop := sync.OnceFunc(func() {
+		cancel()
+		if err := errors.Join(<-ran, b.Close()); err != nil && !errors.Is(err, broker.ErrClosed) {
+			h.t.Errorf("stopping the bus: %v", err)
+		}
+	})
+	h.t.Cleanup(stop)
+	return bus{b, h, stop}
+}
+
+func (b bus) publish(msgs ...*broker.Message) {
+	b.h.t.Helper()
+	must(b.h.t, b.Publish(b.h.ctx, b.h.topic, msgs...))
+}
+
+func (b bus) try(s broker.Subscription, h broker.Handler) error {
+	s.Topic, s.Group = cmp.Or(s.Topic, b.h.topic), cmp.Or(s.Group, "g")
+	_, err := b.Subscribe(b.h.ctx, s, h)
+	return err
+}
+
+// inbox holds the messages that a subscription has handled.
+type inbox struct {
+	t        testing.TB
+	messages chan *broker.Message
+}
+
+func (b bus) subscribe(s broker.Subscription) inbox {
+	b.h.t.Helper()
+	in := inbox{b.h.t, make(chan *broker.Message, 4096)}
+	must(b.h.t, b.try(s, func(_ context.Context, m *broker.Message) error {
+		in.messages <- m
+		return nil
+	}))
+	return in
+}
+
+func (in inbox) next() *broker.Message {
+	in.t.Helper()
+	return receive(in.t, in.messages)
+}
+
+// want checks the bodies of the next messages, in order.
+func (in inbox) want(bodies ...string) {
+	in.t.Helper()
+	for _, want := range bodies {
+		if got := string(in.next().Body); got != want {
+			in.t.Fatalf("got the message %q, want %q", got, want)
+		}
+	}
+}
+
+func receive[T any](t testing.TB, c <-chan T) (v T) {
+	t.Helper()
+	select {
+	case v = <-c:
+	case <-time.After(patience):
+		t.Fatal("nothing arrived")
+	}
+	return v
+}
+
+// keyed makes messages of one key, whose order shows that none came between.
+func keyed(bodies ...string) (msgs []*broker.Message) {
+	for _, body := range bodies {
+		msgs = append(msgs, &broker.Message{Key: "k", Body: []byte(body)})
+	}
+	return msgs
+}
+
+func routed(routes ...string) []*broker.Message {
+	msgs := keyed(routes...)
+	for i, m := range msgs {
+		m.Route = routes[i]
+	}
+	return msgs
+}
+
+func headers(pairs ...string) (h broker.Headers) {
+	for i := 0; i < len(pairs); i += 2 {
+		h.Add(pairs[i], pairs[i+1])
+	}
+	return h
+}
+
+func policy(set func(*broker.Policy)) []broker.Middleware { return []broker.Middleware{{Policy: set}} }
+
+// noLetters spares a test the dead-letter queue.
+var noLetters = policy(func(p *broker.Policy) { p.Exhausted = broker.ActionDiscard })
+
+func legacy(option driver.Option) broker.Subscription {
+	return broker.Subscription{Unordered: true, Concurrency: 1, Options: []driver.Option{option}, Middleware: noLetters}
+}
+
+func succeed(context.Context, *broker.Message) error { return nil }

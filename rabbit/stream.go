@@ -134,7 +134,7 @@ func (m *member) attachStream() (*streamLane, error) {
 	l := &streamLane{m: m, claim: rand.Text(), ready: make(chan struct{})}
 	l.init(m.layout.stream)
 	var err error
-	if l.cursors, err = m.d.consume(m.conn, m.g.scope.cursor(), cursorPrefetch, holdArgs(m.g.spec), l.lose); err != nil {
+	if l.cursors, err = m.d.consume(m.conn, m.g.scope.cursor(), cursorPrefetch, m.d.cfg.consumerArgs(m.g.spec), l.lose); err != nil {
 		return nil, err
 	}
 	ctx, stop := context.WithCancel(context.Background())
@@ -156,7 +156,7 @@ func (l *streamLane) keep(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	args := holdArgs(l.m.g.spec)
+	args := l.m.d.cfg.consumerArgs(l.m.g.spec)
 	if args[offsetArg] = l.progress.floor(); l.progress.Next == 0 && l.progress.Since != 0 {
 		args[offsetArg] = time.Unix(l.progress.Since, 0)
 	}

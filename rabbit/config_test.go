@@ -1,0 +1,85 @@
+package rabbit
+
+import (
+	"errors"
+	"reflect"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/internal/proxy"
+)
+
+func TestURLFillsTheConfig(t *testing.T) {
+	got, err := parseURL("amqp://u:p%40ss@a,b:5673/%2Fshop?shards=4&prefetch=64&replicas=5&lease=9s&max_length=10&retention=72h" +
+		"&max_message_size=1024&retry_tiers=10s,1m&streams=audit&unroutable=drop&ack_timeout=1h")
+	want := Config{
+		Hosts: []string{"a:5672", "b:5673"}, VHost: "/shop", User: "u", Password: "p@ss", Shards: 4, Prefetch: 64, Replicas: 5,
+		Lease: 9 * time.Second, MaxLength: 10, Retention: 72 * time.Hour, MaxMessageSize: 1024, AckTimeout: time.Hour,
+		RetryTiers: []time.Duration{10 * time.Second, time.Minute}, Topics: map[string]Topic{"audit": {Stream: true}}, DropUnroutable: true,
+	}
+	if err != nil || !reflect.DeepEqual(got, want) {
+		t.Errorf("got %+v, %v", got, err)
+	}
+	if got, err = parseURL("amqps://a"); err != nil || got.TLS == nil || got.Hosts[0] != "a:5671" {
+		t.Errorf("got %+v, %v", got, err)
+	}
+}
+
+func TestOpenExplainsWhatIsWrong(t *testing.T) {
+	down := proxy.Start(t, "127.0.0.1:0")
+	down.Refuse(true)
+	for query, want := range map[string]string{
+		"":                  down.Addr(),
+		"partitions=3":      "partitions",
+		"shards=65":         "1 to 64",
+		"prefetch=2000":     "1 to 1024",
+		"lease=1s":          "3s",
+		"retry_tiers=soon":  "5s,1m,15m",
+		"retry_tiers=10ms":  "from 1s",
+		"auth=external":     "tls_cert",
+		"unroutable=ignore": "drop",
+	} {
+		_, err := broker.Open(t.Context(), "amqp://user:hunter2@"+down.Addr()+"/?"+query, broker.Config{Source: "test"})
+		if err == nil || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "hunter2") {
+			t.Errorf("%q: got %v, want a mention of %q and none of the password", query, err, want)
+		}
+		if unreachable := query == ""; errors.Is(err, broker.ErrUnavailable) != unreachable {
+			t.Errorf("%q: %v is of the wrong kind", query, err)
+		}
+	}
+}
+
+func TestTopicDescriptionsAreChecked(t *testing.T) {
+	for want, topic := range map[string]Topic{
+		"must be topic":   {Kind: "x-hash"},
+		"255 bytes":       {Exchange: strings.Repeat("e", 256)},
+		"excludes":        {Queue: "q", Stream: true},
+		"direct exchange": {Kind: "direct", Stream: true},
+	} {
+		if _, err := (Config{Topics: map[string]Topic{"t": topic}}).normalized(); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%+v: got %v, want a mention of %q", topic, err, want)
+		}
+	}
+}
+
+// Groups that exist are found by these names.
+func TestNamesNeverChange(t *testing.T) {
+	group := groupScope("orders", "billing", source{})
+	for got, want := range map[string]string{
+		topicScope("orders").shards(): "ferry.v1:orders::shards",
+		group.shard(3):                "ferry.v1:orders:billing:3",
+		group.tier(time.Minute):       "ferry.v1:orders:billing:wait:60000",
+		group.bound(everything):       "ferry.v1:orders:billing:bound:a80987103c1721d340ad4f3b",
+		plainName("amq.x"):            "ferry.v1:amq.x",
+	} {
+		if got != want {
+			t.Errorf("got %s, want %s", got, want)
+		}
+	}
+	long := strings.Repeat("n", 200)
+	if name := groupScope(long, long, source{name: long}).bound(everything); len(name) > maxShortString {
+		t.Errorf("a name has %d bytes", len(name))
+	}
+}

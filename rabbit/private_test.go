@@ -1,0 +1,192 @@
+package rabbit_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net/http"
+	"net/url"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/servers"
+	"github.com/ferry/ferry/rabbit"
+)
+
+// The cases share a server, since starting one is costly. The alarm comes last.
+func TestOnAStrictServer(t *testing.T) {
+	t.Parallel()
+	server := servers.Private(t, servers.Rabbit, servers.Options{Secure: true, ClientCert: true, Config: []string{
+		"consumer_timeout = 500", "max_message_size = 1048576",
+		"auth_mechanisms.1 = PLAIN", "auth_mechanisms.2 = EXTERNAL", "ssl_cert_login_from = common_name",
+	}})
+	ctl(t, server, "eval", "application:set_env(rabbit, channel_tick_interval, 200).")
+	for _, c := range []struct {
+		name string
+		run  func(*testing.T, *host)
+	}{
+		{"TLS and credentials", testSecurity},
+		{"a smaller size limit is learnt", testSmallerLimit},
+		{"a message is held past the broker's timeout", testLongHold},
+		{"an overdue acknowledgement harms no other", testOverdueAck},
+		{"a blocked broker delays no call", testBlocked},
+	} {
+		t.Run(c.name, func(t *testing.T) { c.run(t, newHost(t, server)) })
+	}
+}
+
+func ctl(t *testing.T, server *servers.Server, args ...string) {
+	t.Helper()
+	if out, err := server.Rabbitmqctl(args...); err != nil {
+		t.Fatal(out, err)
+	}
+}
+
+func testSecurity(t *testing.T, h *host) {
+	s := h.server
+	open := func(scheme string, user *url.Userinfo, addr, vhost, query string) error {
+		u := url.URL{Scheme: scheme, User: user, Host: addr, Path: "/" + vhost, RawQuery: query}
+		b, err := broker.Open(h.ctx, u.String(), broker.Config{Source: "test", Provision: true})
+		if err != nil {
+			if password, ok := user.Password(); ok && strings.Contains(err.Error(), password) {
+				t.Errorf("the password is in %q", err)
+			}
+			return err
+		}
+		defer b.Close()
+		return b.Publish(h.ctx, h.topic, keyed("x")...)
+	}
+	ca := "unroutable=drop&tls_ca=" + url.QueryEscape(s.CAFile)
+	cert := "&tls_cert=" + url.QueryEscape(s.CertFile) + "&tls_key=" + url.QueryEscape(s.KeyFile)
+	user, wrong := url.UserPassword(s.User, s.Password), url.UserPassword(s.User, "not-the-one")
+
+	must(t, open("amqps", user, s.TLSAddr, h.vhost(), ca+cert))
+	must(t, open("amqp", user, s.TLSAddr, h.vhost(), ca+cert))
+	if s.User != "ferry" { // the certificate's name
+		h.admin(http.MethodPut, "users/ferry", map[string]string{"password_hash": "", "tags": ""})
+		h.permit("ferry", ".*", ".*", ".*")
+	}
+	must(t, open("amqps", nil, s.TLSAddr, h.vhost(), ca+cert+"&auth=external"))
+
+	wantError(t, open("amqps", user, s.TLSAddr, h.vhost(), ca), broker.ErrUnavailable, "TLS")
+	wantError(t, open("amqps", user, s.TLSAddr, h.vhost(), cert[1:]), broker.ErrUnavailable, "certificate")
+	wantError(t, open("amqp", user, s.TLSAddr, h.vhost(), ""), broker.ErrUnavailable, "TLS")
+	wantError(t, open("amqps", wrong, s.TLSAddr, h.vhost(), ca+cert), broker.ErrRejected, "password")
+	wantError(t, open("amqp", user, s.Addr, "absent", ""), broker.ErrRejected, `"absent"`)
+}
+
+func testSmallerLimit(t *testing.T, h *host) {
+	d := h.driver(shards(1))
+	g, s := h.group(d, h.spec("g")), h.sender(d)
+	big := driver.Record{Body: make([]byte, 1<<20+1)}
+	must(t, s.Check(&big, 0))
+	errs := s.Send(h.ctx, []driver.Record{big, {Body: []byte("behind")}})
+	wantError(t, errs[0], driver.ErrTooLarge, "1048576")
+	wantError(t, errs[1], driver.ErrUnavailable)
+	wantError(t, s.Check(&big, 0), driver.ErrTooLarge)
+	h.fill(s, 0, 1)
+	if got := h.fetch(h.accept(h.join(g)), 1)[0]; string(got.Body) != "0" {
+		t.Errorf("%.10q was stored, though reported as not", got.Body)
+	}
+}
+
+func testLongHold(t *testing.T, h *host) {
+	d := h.driver(shards(1))
+	g := h.group(d, h.spec("g"))
+	h.fill(h.sender(d), 0, 1)
+	l := h.accept(h.join(g))
+	h.fetch(l, 1)
+
+	// A plain consumer that starts later shows that the timeout has struck.
+	n := h.native()
+	queue := n.queue("plain", quorum(), "#")
+	h.fill(h.sender(d), 1, 2)
+	_, err := n.Consume(queue, "", false, false, false, false, nil)
+	must(t, err)
+	held := time.Now()
+	eventually(t, "the plain consumer to time out", func() bool { return n.IsClosed() && time.Since(held) > 2*time.Second })
+	must(t, l.Tenure().Err())
+}
+
+func testOverdueAck(t *testing.T, h *host) {
+	b := h.bus(shards(1), func(c *rabbit.Config) { c.AckTimeout = 3 * time.Second })
+	late, lateDone, started := make(chan struct{}), make(chan struct{}), make(chan string, 64)
+	var overran atomic.Bool
+	s := broker.Subscription{Timeout: time.Second, Middleware: policy(func(p *broker.Policy) { p.MaxAttempts, p.Exhausted = 1, broker.ActionDiscard })}
+	must(t, b.try(s, func(_ context.Context, m *broker.Message) error {
+		started <- string(m.Body)
+		switch {
+		case string(m.Body) == "slow" && !overran.Swap(true):
+			defer close(lateDone)
+			<-late
+		case string(m.Body) == "unfinished":
+			return broker.Defer(errors.New("not yet"), time.Hour)
+		}
+		return nil
+	}))
+	// On the next channel the unfinished message has the tag that the slow one had.
+	b.publish(&broker.Message{Body: []byte("slow")}, &broker.Message{Body: []byte("unfinished")})
+	for seen := map[string]int{}; seen["slow"] < 2 || seen["unfinished"] < 2; {
+		seen[receive(t, started)]++
+	}
+	close(late)
+	<-lateDone
+	b.stop()
+	in := h.bus(shards(1)).subscribe(broker.Subscription{Middleware: noLetters})
+	in.want("unfinished")
+}
+
+func testBlocked(t *testing.T, h *host) {
+	reader := h.bus(shards(1))
+	release := make(chan struct{})
+	handled := make(chan *broker.Message, 64)
+	must(t, reader.try(broker.Subscription{Filter: []string{"work"}, Middleware: noLetters}, func(_ context.Context, m *broker.Message) error {
+		<-release
+		handled <- m
+		return nil
+	}))
+	reader.publish(routed("work")...)
+	d, err := rabbit.New(h.ctx, h.config(shards(1)))
+	must(t, err)
+	const drain = 2 * time.Second
+	b, err := broker.New(d, broker.Config{Source: "test", DrainTimeout: drain, Logger: slog.New(slog.DiscardHandler)})
+	must(t, err)
+	must(t, b.Publish(h.ctx, h.topic, routed("other")...))
+
+	ctl(t, h.server, "set_vm_memory_high_watermark", "0")
+	onTime := func(what string, limit time.Duration, call func() error) error {
+		began := time.Now()
+		err := call()
+		if took := time.Since(began); took > limit+5*time.Second {
+			t.Errorf("%s took %v", what, took)
+		}
+		return err
+	}
+	flood := make([]*broker.Message, 24) // more than the socket's buffers hold
+	for i := range flood {
+		flood[i] = &broker.Message{Body: make([]byte, 1<<20)}
+	}
+	for i := range 3 {
+		ctx, cancel := context.WithTimeout(h.ctx, time.Second)
+		err := onTime(fmt.Sprint("publish ", i), time.Second, func() error { return b.Publish(ctx, h.topic, flood...) })
+		cancel()
+		wantError(t, err, nil)
+	}
+	wantError(t, b.Health(h.ctx), broker.ErrUnavailable, "blocks publishing", "memory")
+	_ = onTime("closing", drain, b.Close) // it reports the messages left unconfirmed
+
+	// Consuming is what clears an alarm, so it has to go on in a process that is blocked.
+	published := make(chan error, 1)
+	go func() { published <- reader.Publish(h.ctx, h.topic, routed("other")...) }()
+	eventually(t, "the reader's bus to be blocked", func() bool { return reader.Health(h.ctx) != nil })
+	close(release)
+	receive(t, handled)
+	ctl(t, h.server, "set_vm_memory_high_watermark", "0.6")
+	must(t, receive(t, published))
+	eventually(t, "health", func() bool { return reader.Health(h.ctx) == nil })
+}

@@ -1,0 +1,95 @@
+package rabbit_test
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"sync/atomic"
+	"testing"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/rabbit"
+)
+
+// tripwire calls trip when the client writes a queue.bind.
+type tripwire struct {
+	net.Conn
+	trip func()
+}
+
+func (c tripwire) Write(frame []byte) (int, error) {
+	const classAndMethod = "\x00\x32\x00\x14"
+	if len(frame) > 11 && frame[0] == 1 && string(frame[7:11]) == classAndMethod {
+		c.trip()
+	}
+	return c.Conn.Write(frame)
+}
+
+func TestSubscriptionsResumeOnceAfterACutDuringRedeclaration(t *testing.T) {
+	t.Parallel()
+	h := shared(t)
+	through, p := h.proxied(t)
+	var cutsLeft atomic.Int32
+	b := through.bus(shards(1), func(c *rabbit.Config) {
+		c.Dial = func(ctx context.Context) (*amqp.Connection, error) {
+			return amqp.DialConfig(through.url.String(), amqp.Config{Dial: func(network, addr string) (net.Conn, error) {
+				conn, err := new(net.Dialer).DialContext(ctx, network, addr)
+				return tripwire{conn, func() {
+					if cutsLeft.Add(-1) >= 0 {
+						p.Cut()
+					}
+				}}, err
+			}})
+		}
+	})
+	var inboxes []inbox
+	for i := range 3 {
+		inboxes = append(inboxes, b.subscribe(broker.Subscription{Group: fmt.Sprint("g", i), Unordered: true, Concurrency: 1, Middleware: noLetters}))
+	}
+	n := h.native()
+	oneConsumerEach := func() bool {
+		for i := range inboxes {
+			if n.inspect(fmt.Sprintf("ferry.v1:%s:g%d:all", h.topic, i)).Consumers != 1 {
+				return false
+			}
+		}
+		return true
+	}
+	eventually(t, "the subscriptions to start", oneConsumerEach)
+
+	cutsLeft.Store(2)
+	p.Cut()
+	eventually(t, "the further cuts", func() bool { return cutsLeft.Load() < 0 })
+	b.publish(keyed("1", "2")...)
+	for _, in := range inboxes {
+		in.want("1", "2")
+	}
+	eventually(t, "one consumer for each", oneConsumerEach)
+	eventually(t, "health", func() bool { return b.Health(h.ctx) == nil })
+}
+
+func TestDeletedQueueIsRestored(t *testing.T) {
+	t.Parallel()
+	h := shared(t)
+	b := h.bus(shards(1))
+	in := b.subscribe(broker.Subscription{Middleware: noLetters})
+	b.publish(keyed("before")...)
+	in.want("before")
+	_, err := h.native().QueueDelete("ferry.v1:"+h.topic+":g:0", false, false, false)
+	must(t, err)
+	eventually(t, "the queue to be back", func() bool { return b.Publish(h.ctx, h.topic, keyed("after")...) == nil })
+	in.want("after")
+}
+
+func TestLaterHostIsTriedWhenTheFirstIsDown(t *testing.T) {
+	t.Parallel()
+	h := shared(t)
+	_, down := h.proxied(t)
+	down.Refuse(true)
+	must(t, h.driver(func(c *rabbit.Config) { c.Hosts = []string{down.Addr(), h.url.Host} }).Ping(h.ctx))
+	if down.Accepted() != 1 {
+		t.Errorf("the host that is down was tried %d times, want once", down.Accepted())
+	}
+}

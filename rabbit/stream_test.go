@@ -1,0 +1,68 @@
+package rabbit_test
+
+import (
+	"context"
+	"errors"
+	"testing"
+	"time"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/rabbit"
+)
+
+func TestStreamTopicReplaysFromEachGroupsStart(t *testing.T) {
+	t.Parallel()
+	h := shared(t)
+	publisher := h.bus(h.is(rabbit.Topic{Stream: true}), func(c *rabbit.Config) { c.Retention = time.Hour })
+	publisher.publish(keyed("old")...)
+	at := time.Now().Truncate(time.Second).Add(time.Second) // a stream is searched by whole seconds
+	time.Sleep(time.Until(at))
+	publisher.publish(keyed("recent")...)
+
+	// The groups are made now, and first read by a bus that is told nothing of the stream.
+	starts := map[string]broker.Start{"earliest": {}, "time": {Time: at}, "latest": {Latest: true}}
+	for group, start := range starts {
+		spec := h.spec(group)
+		spec.Start = start
+		h.group(h.driver(), spec)
+	}
+	publisher.publish(keyed("new")...)
+	b := h.attached()
+	for group, want := range map[string][]string{"earliest": {"old", "recent", "new"}, "time": {"recent", "new"}, "latest": {"new"}} {
+		b.subscribe(broker.Subscription{Group: group, Middleware: noLetters}).want(want...)
+	}
+}
+
+func TestStreamGroupResumesPastAStuckMessage(t *testing.T) {
+	t.Parallel()
+	h := shared(t)
+	n := h.native()
+	stream := n.queue(h.topic+".s", amqp.Table{amqp.QueueTypeArg: "stream"})
+	for _, body := range []string{"done", "stuck", "also done"} {
+		n.publish("", stream, amqp.Publishing{Body: []byte(body)})
+	}
+	s := broker.Subscription{Options: []driver.Option{rabbit.Stream(stream)}, Concurrency: 1, Middleware: noLetters}
+
+	first, handled := h.bus(), make(chan *broker.Message, 3)
+	must(t, first.try(s, func(_ context.Context, m *broker.Message) error {
+		if handled <- m; string(m.Body) == "stuck" {
+			return broker.RetryAfter(errors.New("not now"), time.Hour)
+		}
+		return nil
+	}))
+	receive(t, handled)
+	stuck := receive(t, handled)
+	receive(t, handled)
+
+	second := h.attached()
+	in := second.subscribe(s)
+	first.stop()
+	n.publish("", stream, amqp.Publishing{Body: []byte("later")})
+	if m := in.next(); string(m.Body) != "stuck" || m.ID == "" || m.ID != stuck.ID {
+		t.Errorf("the successor began with %q, whose ID is %q; want the stuck message and its ID %q", m.Body, m.ID, stuck.ID)
+	}
+	in.want("later")
+}
