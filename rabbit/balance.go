@@ -76,7 +76,7 @@ func (m *member) shed(listed int) {
 
 // watch keeps the member on the roster and within its share, and asks after
 // the queues in turn, for its health.
-func (m *member) watch() {
+func (m *member) watch(listed chan<- error) {
 	s := &session{ctx: context.Background(), d: m.d, conn: m.conn}
 	r := &roster{s: s, g: m.g}
 	defer func() {
@@ -85,6 +85,10 @@ func (m *member) watch() {
 			_ = s.ch.Close()
 		}
 	}()
+	if m.layout.sharded {
+		r.update(true)
+	}
+	listed <- classify(s.err)
 	for turn, silent := 0, 0; m.life.Err() == nil; {
 		m.mu.Lock()
 		wanted := m.wanted

@@ -68,9 +68,10 @@ type Config struct {
 	// keeps the value it was created with.
 	Prefetch int
 	// AckTimeout is how long a member may hold a message before the broker takes
-	// back all it has of that queue (x-consumer-timeout). A subscription whose
-	// retries could take longer is refused. The default is a day, or twice what
-	// the retries could take: heartbeats already find a dead member.
+	// back all that it has of that queue (x-consumer-timeout). A subscription
+	// whose retries could take longer is refused. A new queue is declared with it,
+	// and by default with no limit, since heartbeats already find a dead member.
+	// For a foreign queue it states what applies there; the default is 30m.
 	AckTimeout time.Duration
 	// Replicas is the number of nodes that hold a new queue or stream. Zero
 	// leaves it to the broker, which uses three where the cluster has them.
@@ -236,9 +237,8 @@ func (c Config) prefetch(spec driver.GroupSpec) int {
 	return 1 << (bits.Len(uint(n)) - 1)
 }
 
-// consumerArgs replaces the broker's default of 30 minutes for holding a message.
-func (c Config) consumerArgs(spec driver.GroupSpec) amqp.Table {
-	const least, most = 24 * time.Hour, 45 * 24 * time.Hour // 32 bits of milliseconds
-	timeout := cmp.Or(c.AckTimeout, max(least, 2*min(spec.Hold, most/2)))
-	return amqp.Table{amqp.ConsumerTimeoutArg: timeout.Milliseconds()}
-}
+// The acknowledgement timeouts when Config.AckTimeout is zero.
+const (
+	ownAckTimeout     = 100 * 365 * 24 * time.Hour // the argument cannot say "never"
+	foreignAckTimeout = 30 * time.Minute           // the broker's default
+)

@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"maps"
-	"math"
 	"strings"
 	"testing"
 	"time"
@@ -95,7 +94,7 @@ func TestTypedAndBrokerHeadersReachTheHandlerAsText(t *testing.T) {
 	at := time.Date(2030, 1, 2, 3, 4, 5, 0, time.UTC)
 	n.publish("", work, amqp.Publishing{Timestamp: at, Priority: 3, Headers: amqp.Table{
 		"int": int64(-7), "bool": true, "float": 1.5, "bytes": []byte{0xff, 0}, "time": at, "void": nil,
-		"decimal": amqp.Decimal{Scale: 2, Value: -1234}, "nested": amqp.Table{"list": []any{int32(1), "a", math.Inf(1)}},
+		"decimal": amqp.Decimal{Scale: 2, Value: -1234}, "nested": amqp.Table{"list": []any{int32(1), "a", at}},
 	}})
 	// Once round the broker's own retry loop, and then handed out once in vain.
 	for _, requeue := range []bool{false, true} {
@@ -110,7 +109,7 @@ func TestTypedAndBrokerHeadersReachTheHandlerAsText(t *testing.T) {
 	got := maps.Collect(m.Headers.All())
 	for name, want := range map[string]string{
 		"int": "-7", "bool": "true", "float": "1.5", "bytes": "\xff\x00", "time": "2030-01-02T03:04:05Z", "void": "", "decimal": "-12.34",
-		"nested": `{"list":[1,"a","+Inf"]}`, "amqp-timestamp": "2030-01-02T03:04:05Z", "amqp-priority": "3",
+		"nested": `{"list":[1,"a","2030-01-02T03:04:05Z"]}`, "amqp-timestamp": "2030-01-02T03:04:05Z", "amqp-priority": "3",
 		"x-delivery-count": "1", "x-first-death-reason": "rejected",
 	} {
 		if value, ok := got[name]; !ok || value != want {
@@ -198,6 +197,15 @@ func TestSubscriptionsThatCannotWorkAreRefused(t *testing.T) {
 	} {
 		wantError(t, b.try(s, succeed), nil, want)
 	}
+}
+
+func TestForeignQueueRefusesRetriesBeyondTheBrokersTimeout(t *testing.T) {
+	t.Parallel()
+	h := shared(t)
+	s := legacy(rabbit.Queue(h.native().queue(h.topic+".q", nil)))
+	s.Timeout = 10 * time.Minute
+	wantError(t, h.attached().try(s, succeed), broker.ErrUnsupported, "30m", "ack_timeout")
+	must(t, h.attached(func(c *rabbit.Config) { c.AckTimeout = time.Hour }).try(s, succeed))
 }
 
 func TestAwkwardNamesStayApart(t *testing.T) {

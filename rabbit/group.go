@@ -1,6 +1,7 @@
 package rabbit
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"strings"
@@ -53,9 +54,6 @@ func (d *Driver) Group(ctx context.Context, spec driver.GroupSpec) (driver.Group
 	if spec.AtMostOnce {
 		return nil, unsupported("AtMostOnce is not offered, as RabbitMQ does not confirm an acknowledgement; leave it unset")
 	}
-	if limit := d.cfg.AckTimeout; limit > 0 && spec.Hold > limit {
-		return nil, unsupported("with its retries a message could be held for %v, over the ack_timeout of %v; raise that, or lower Timeout or the attempts", spec.Hold, limit)
-	}
 	if _, err := g.prepare(ctx); err != nil {
 		return nil, err
 	}
@@ -68,7 +66,10 @@ func (*group) Close(context.Context) error { return nil }
 // prepare checks the group's topology, and creates what the spec allows.
 func (g *group) prepare(ctx context.Context) (layout, error) {
 	var l layout
-	if err := g.d.topology(ctx, func(s *session) { l = g.resolve(s) }); err != nil {
+	if err := g.d.topology(ctx, func(s *session) {
+		l = g.resolve(s)
+		g.checkHold(s)
+	}); err != nil {
 		return layout{}, err
 	}
 	g.mu.Lock()
@@ -114,6 +115,21 @@ func (g *group) resolve(s *session) layout {
 	l := g.ownQueues(s, sharded || !spec.Unordered)
 	g.bind(s, t)
 	return l
+}
+
+// checkHold refuses a subscription that could outlast the broker's patience.
+func (g *group) checkHold(s *session) {
+	limit, hold := ownAckTimeout, g.spec.Hold
+	if from := g.opts.source; from.name != "" && !from.stream {
+		limit = foreignAckTimeout
+	}
+	if limit = cmp.Or(g.d.cfg.AckTimeout, limit); hold <= limit {
+		return
+	}
+	if g.spec.Unordered && g.spec.Timeout <= limit && len(g.existingTiers(s)) > 0 {
+		return // its long retries wait in the broker
+	}
+	s.fail(unsupported("with its retries a message could be held for %v, over the queue's consumer timeout of %v; lower Timeout or the attempts, or raise the queue's timeout and give it as ack_timeout", hold, limit))
 }
 
 func (g *group) refuseReplay(s *session) {
@@ -162,9 +178,7 @@ func (g *group) ownQueues(s *session, sharded bool) layout {
 	}
 	if sharded {
 		n := s.shards(g.spec.Topic, create)
-		if !s.marked(topicScope(g.spec.Topic).letters()) {
-			s.agreeOnShards(g.spec.Topic, n)
-		}
+		s.agreeOnShards(g.spec.Topic, n)
 		// Returned messages go behind those returned earlier, so a member
 		// that took fewer than its predecessor left would reorder them.
 		if l.prefetch = s.setting(g.scope.prefetch(), candidates(l.prefetch, maxPrefetch)[:prefetchChoices], create); n == 0 || l.prefetch == 0 {
@@ -249,29 +263,13 @@ func (g *group) bind(s *session, t Topic) {
 		return
 	}
 	s.needKind(t)
-	topic := topicScope(g.spec.Topic)
-	bindAll := func() {
-		for _, b := range bindings {
-			s.bindExchange(g.scope.in(), t.Exchange, b)
-			s.mark(g.scope.bound(b))
+	for _, b := range bindings {
+		s.bindExchange(g.scope.in(), t.Exchange, b)
+		s.mark(g.scope.bound(b))
+		if b.String() != everything.String() {
+			s.mark(topicScope(g.spec.Topic).filters())
 		}
 	}
-	if !g.spec.Start.Latest && s.marked(topic.letters()) {
-		g.inheritLetters(s, bindings, bindAll)
-	}
-	bindAll()
-	if len(bindings) > 0 && bindings[0].String() != everything.String() {
-		s.mark(topic.filters())
-	}
-}
-
-func (g *group) inheritLetters(s *session, bindings []binding, bindAll func()) {
-	s.once(g.scope, func() {
-		// A group that is older than the letters' queue has seen them already.
-		if !slices.ContainsFunc(bindings, func(b binding) bool { return s.marked(g.scope.bound(b)) }) {
-			s.copyLetters(g.spec.Topic, g.scope, bindAll)
-		}
-	})
 }
 
 // bindings translates the subscription's filter for the topic's exchange.

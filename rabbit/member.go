@@ -103,7 +103,10 @@ func (g *group) Join(ctx context.Context) (driver.Member, error) {
 	for i := range seats {
 		m.workers.Go(func() { m.sit(i, attached) })
 	}
-	for range seats {
+	for i := range seats + 1 {
+		if i == seats { // listed only now, so that a shard given up has somewhere to go
+			m.workers.Go(func() { m.watch(attached) })
+		}
 		select {
 		case err = <-attached:
 		case <-ctx.Done():
@@ -114,7 +117,6 @@ func (g *group) Join(ctx context.Context) (driver.Member, error) {
 			return nil, err
 		}
 	}
-	m.workers.Go(m.watch)
 	return m, nil
 }
 

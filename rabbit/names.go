@@ -52,7 +52,6 @@ func groupScope(topic, group string, from source) scope {
 // Names of a topic.
 func (s scope) shards() string  { return string(s) + "shards" }  // setting
 func (s scope) filters() string { return string(s) + "filters" } // marker: some group declines some messages
-func (s scope) letters() string { return string(s) + "letters" } // marker: a queue holds dead letters
 func (s scope) stream() string  { return string(s) + "stream" }
 
 // Names of a group.
@@ -65,7 +64,7 @@ func (s scope) roster() string     { return string(s) + "members" } // an empty 
 func (s scope) cursor() string     { return string(s) + "cursor" }
 func (s scope) lock() string       { return string(s) + "lock" }
 func (s scope) prefetch() string   { return string(s) + "prefetch" } // setting
-func (s scope) started() string    { return string(s) + "started" }  // marker: it has what preceded it
+func (s scope) started() string    { return string(s) + "started" }  // marker: its first cursor is stored
 
 // bound is the marker of a binding, which AMQP cannot look up.
 func (s scope) bound(b binding) string { return string(s) + "bound:" + digest(b.String()) }

@@ -25,7 +25,7 @@ func TestOnAStrictServer(t *testing.T) {
 		"consumer_timeout = 500", "max_message_size = 1048576",
 		"auth_mechanisms.1 = PLAIN", "auth_mechanisms.2 = EXTERNAL", "ssl_cert_login_from = common_name",
 	}})
-	ctl(t, server, "eval", "application:set_env(rabbit, channel_tick_interval, 200).")
+	ctl(t, server, "eval", "application:set_env(rabbit, channel_tick_interval, 200), application:set_env(rabbit, dead_letter_worker_publisher_confirm_timeout, 1000).")
 	for _, c := range []struct {
 		name string
 		run  func(*testing.T, *host)
@@ -34,6 +34,7 @@ func TestOnAStrictServer(t *testing.T) {
 		{"a smaller size limit is learnt", testSmallerLimit},
 		{"a message is held past the broker's timeout", testLongHold},
 		{"an overdue acknowledgement harms no other", testOverdueAck},
+		{"a delayed message waits for room in its queue", testDelayIntoFullQueue},
 		{"a blocked broker delays no call", testBlocked},
 	} {
 		t.Run(c.name, func(t *testing.T) { c.run(t, newHost(t, server)) })
@@ -139,6 +140,39 @@ func testOverdueAck(t *testing.T, h *host) {
 	b.stop()
 	in := h.bus(shards(1)).subscribe(broker.Subscription{Middleware: noLetters})
 	in.want("unfinished")
+}
+
+func testDelayIntoFullQueue(t *testing.T, h *host) {
+	d := h.driver(shards(1), func(c *rabbit.Config) { c.MaxLength, c.RetryTiers = 1, []time.Duration{time.Second, time.Hour} })
+	g, s := h.group(d, h.spec("g")), h.sender(d)
+	ahead := 0
+	for s.Send(h.ctx, []driver.Record{{}}) == nil {
+		ahead++
+	}
+	private, err := d.Private(h.ctx, h.spec("g"))
+	must(t, err)
+	sent := time.Now()
+	if errs := private.Send(h.ctx, []driver.Record{{Body: []byte("delayed"), Delay: time.Minute}}); errs != nil {
+		t.Fatal(errs)
+	}
+	n, tier := h.native(), "ferry.v1:"+h.topic+":g:wait:1000"
+	eventually(t, "the record to expire", func() bool { return n.inspect(tier).Messages == 0 })
+	if waited := time.Since(sent); waited < time.Second {
+		t.Errorf("it waited only %v", waited)
+	}
+
+	l := h.accept(h.join(g))
+	for range ahead + 2 {
+		got := h.fetch(l, 1)[0]
+		if string(got.Body) == "delayed" {
+			if len(got.Headers) != 0 || got.Route != "" {
+				t.Errorf("the tier left the headers %v and the route %q", got.Headers, got.Route)
+			}
+			return
+		}
+		must(t, l.Ack(h.ctx, []driver.Receipt{got.Receipt}))
+	}
+	t.Error("the delayed record never came")
 }
 
 func testBlocked(t *testing.T, h *host) {

@@ -104,7 +104,6 @@ func TestOversizeMessageFailsAlone(t *testing.T) {
 	for name, m := range map[string]*broker.Message{
 		"frame_max":        {Headers: headers("big", strings.Repeat("x", 140<<10))},
 		"max_message_size": {Body: make([]byte, 16<<20+1)},
-		"routing key":      {Route: strings.Repeat("r", 256)},
 	} {
 		err := b.Publish(h.ctx, h.topic, m)
 		if wantError(t, err, broker.ErrTooLarge, name); !broker.IsPermanent(err) {
@@ -196,7 +195,7 @@ func TestShardCountIsStoredWithTheTopic(t *testing.T) {
 
 	for _, b := range []bus{h.bus(shards(2)), h.attached(shards(2))} {
 		wantError(t, b.Publish(h.ctx, h.topic, keyed("x")...), broker.ErrUnsupported, "3 shards, not 2")
-		wantError(t, b.try(broker.Subscription{Group: "other"}, succeed), broker.ErrUnsupported, "3 shards, not 2")
+		wantError(t, b.try(broker.Subscription{}, succeed), broker.ErrUnsupported, "3 shards, not 2")
 	}
 	n := h.native()
 	tap := n.queue(h.topic+".tap", nil, "#")

@@ -134,7 +134,7 @@ func (m *member) attachStream() (*streamLane, error) {
 	l := &streamLane{m: m, claim: rand.Text(), ready: make(chan struct{})}
 	l.init(m.layout.stream)
 	var err error
-	if l.cursors, err = m.d.consume(m.conn, m.g.scope.cursor(), cursorPrefetch, m.d.cfg.consumerArgs(m.g.spec), l.lose); err != nil {
+	if l.cursors, err = m.d.consume(m.conn, m.g.scope.cursor(), cursorPrefetch, nil, l.lose); err != nil {
 		return nil, err
 	}
 	ctx, stop := context.WithCancel(context.Background())
@@ -156,8 +156,8 @@ func (l *streamLane) keep(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	args := l.m.d.cfg.consumerArgs(l.m.g.spec)
-	if args[offsetArg] = l.progress.floor(); l.progress.Next == 0 && l.progress.Since != 0 {
+	args := amqp.Table{offsetArg: l.progress.floor()}
+	if l.progress.Next == 0 && l.progress.Since != 0 {
 		args[offsetArg] = time.Unix(l.progress.Since, 0)
 	}
 	if l.reader, err = l.m.d.consume(l.m.conn, l.m.layout.stream, l.m.layout.prefetch, args, l.lose); err != nil {

@@ -6,6 +6,7 @@ import (
 	"strconv"
 	"strings"
 	"sync/atomic"
+	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
@@ -43,11 +44,11 @@ func (d *Driver) findTarget(ctx context.Context, spec driver.TopicSpec) (*target
 			return
 		}
 		s.topic(spec.Name, spec.Create)
-		shards := s.shards(spec.Name, spec.Create)
-		if spec.DeadLetters && spec.Create {
-			s.holdLetters(spec.Name)
-		} else if !spec.DeadLetters {
+		shards := s.shards(spec.Name, spec.Create && !spec.DeadLetters)
+		if !spec.DeadLetters {
 			s.agreeOnShards(spec.Name, shards)
+		} else if spec.Create {
+			s.holdLetters(spec.Name)
 		}
 		t.labels = shardLabels(cmp.Or(shards, d.cfg.Shards, defaultShards))
 	})
@@ -72,26 +73,37 @@ func (s *session) topic(name string, create bool) {
 		}
 		s.exchange(t.Exchange, t.Kind, nil)
 	}
-	if !t.Stream {
-		return
+	switch stream := topicScope(name).stream(); {
+	case t.Stream && create:
+		s.needKind(t)
+		s.stream(name, s.d.cfg.Retention)
+	case t.Stream && !s.hasQueue(stream):
+		s.fail(notFound("the topic %q has no stream %q; set Provision", name, stream))
 	}
-	stream := topicScope(name).stream()
-	if !create {
-		if !s.hasQueue(stream) {
-			s.fail(notFound("the topic %q has no stream %q; set Provision", name, stream))
-		}
-		return
-	}
+}
+
+// stream creates the stream that keeps all of a topic's messages.
+func (s *session) stream(topic string, retention time.Duration) {
 	args := amqp.Table{amqp.QueueTypeArg: amqp.QueueTypeStream}
-	if cfg := s.d.cfg; cfg.Retention > 0 {
-		args[amqp.StreamMaxAgeArg] = strconv.FormatInt(int64(cfg.Retention.Seconds()), 10) + "s"
+	if retention > 0 {
+		args[amqp.StreamMaxAgeArg] = strconv.FormatInt(int64(retention.Seconds()), 10) + "s"
 	}
-	if cfg := s.d.cfg; cfg.Replicas > 0 {
-		args["x-initial-cluster-size"] = int64(cfg.Replicas)
+	if replicas := s.d.cfg.Replicas; replicas > 0 {
+		args["x-initial-cluster-size"] = int64(replicas)
 	}
-	s.needKind(t)
-	s.queue(stream, args)
-	s.bindQueue(stream, t.Exchange, everything)
+	name := topicScope(topic).stream()
+	s.queue(name, args)
+	s.bindQueue(name, s.d.cfg.topic(topic).Exchange, everything)
+}
+
+// holdLetters keeps a dead-letter topic's letters, which an exchange alone
+// would drop. They wait in a queue until they are redriven. A group that
+// subscribes to the topic must not take them from there, and browsing a queue
+// reorders it, so such groups read a stream.
+func (s *session) holdLetters(topic string) {
+	s.quorumQueue(plainName(topic), nil)
+	s.bindQueue(plainName(topic), s.d.cfg.topic(topic).Exchange, everything)
+	s.stream(topic, 0)
 }
 
 // needKind refuses an exchange of another type, on which a binding would

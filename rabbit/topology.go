@@ -1,6 +1,7 @@
 package rabbit
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"maps"
@@ -104,8 +105,9 @@ func (s *session) quorumQueue(name string, extra amqp.Table) {
 		// Every handover counts against what was prefetched, and the default
 		// drops a message after 20. Unlike -1, a limit is documented to put
 		// returned messages at the front.
-		"x-delivery-limit":    int64(math.MaxInt32),
-		amqp.QueueOverflowArg: amqp.QueueOverflowRejectPublish,
+		"x-delivery-limit":      int64(math.MaxInt32),
+		amqp.QueueOverflowArg:   amqp.QueueOverflowRejectPublish,
+		amqp.ConsumerTimeoutArg: cmp.Or(s.d.cfg.AckTimeout, ownAckTimeout).Milliseconds(),
 	}
 	if s.d.cfg.Replicas > 0 {
 		args["x-quorum-initial-group-size"] = int64(s.d.cfg.Replicas)

@@ -3,7 +3,6 @@ package rabbit
 import (
 	"encoding/json"
 	"fmt"
-	"math"
 	"math/big"
 	"strconv"
 	"strings"
@@ -219,14 +218,6 @@ func jsonValue(value any) any {
 		return text(v)
 	case amqp.Decimal:
 		return json.Number(text(v))
-	case float32:
-		if f := float64(v); math.IsNaN(f) || math.IsInf(f, 0) {
-			return text(v)
-		}
-	case float64:
-		if math.IsNaN(v) || math.IsInf(v, 0) {
-			return text(v)
-		}
 	}
 	return value
 }
