@@ -1,0 +1,148 @@
+package kafka
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/kmsg"
+)
+
+const (
+	// commitInterval bounds the finished work that a crash repeats.
+	commitInterval = 200 * time.Millisecond
+	commitBackoff  = 20 * time.Millisecond
+)
+
+// keepCommitting is the only sender of a member's commits, so they stay in order.
+func (m *member) keepCommitting() {
+	ticker := time.NewTicker(commitInterval)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-ticker.C:
+		case <-m.commitNow:
+		case <-m.life.Done():
+			return
+		}
+		err := m.commitLanes()
+		if errors.Is(err, kerr.UnknownMemberID) {
+			m.lose(err)
+		}
+		if err != nil {
+			sleep(m.life, commitBackoff)
+		}
+		m.mu.Lock()
+		m.commitErr = m.explainCommit(err)
+		close(m.committed)
+		m.committed = make(chan struct{})
+		m.mu.Unlock()
+	}
+}
+
+func (m *member) explainCommit(err error) error {
+	switch {
+	case err == nil || fenced(err):
+		return nil
+	case errors.Is(err, kerr.OffsetMetadataTooLarge):
+		return fmt.Errorf("kafka: committing for consumer group %q: set commit_metadata_bytes to the brokers' offset.metadata.max.bytes: %w", m.g.id, err)
+	default:
+		return failed(fmt.Sprintf("committing for consumer group %q", m.g.id), err)
+	}
+}
+
+// commitLanes sends its own request because the client's commit methods wait
+// for any rebalance to end, which would tie our shutdown to another member's drain.
+func (m *member) commitLanes() error {
+	req := kmsg.NewPtrOffsetCommitRequest()
+	req.Group = m.g.id
+	// Read before the lanes, so that the broker refuses a commit for one that has since moved.
+	_, req.Generation = m.client.GroupMetadata()
+	changes := map[*lane]uint64{}
+	m.mu.Lock()
+	req.MemberID = m.id
+	for p, l := range m.lanes {
+		l.mu.Lock()
+		if l.progress.changes != l.saved && l.tenure.Err() == nil {
+			changes[l] = l.progress.changes
+			addCommit(req, m.topics[p.topic], p.index, l.progress.checkpoint())
+		}
+		l.mu.Unlock()
+	}
+	m.mu.Unlock()
+	if len(changes) == 0 {
+		return nil
+	}
+	if err := commit(m.life, m.client, req); err != nil {
+		return err
+	}
+	for l, saved := range changes {
+		l.mu.Lock()
+		l.saved = saved
+		l.mu.Unlock()
+	}
+	return nil
+}
+
+// flush waits until what the lane has finished so far is committed.
+func (l *lane) flush(ctx context.Context) error {
+	l.mu.Lock()
+	wanted := l.progress.changes
+	l.mu.Unlock()
+	for tried := false; ; tried = true {
+		l.m.mu.Lock()
+		attempt, err := l.m.committed, l.m.commitErr
+		l.m.mu.Unlock()
+		l.mu.Lock()
+		done := l.saved >= wanted
+		l.mu.Unlock()
+		if done {
+			return nil
+		}
+		if tried && !transient(err) {
+			return err
+		}
+		notify(l.m.commitNow)
+		select {
+		case <-attempt:
+		case <-l.tenure.Lost():
+			return l.tenure.Err()
+		case <-ctx.Done():
+			return errors.Join(fmt.Errorf("kafka: committing %s: %w", l.tenure.Name, ctx.Err()), err)
+		}
+	}
+}
+
+func addCommit(req *kmsg.OffsetCommitRequest, t topic, index int32, c checkpoint) {
+	i := slices.IndexFunc(req.Topics, func(added kmsg.OffsetCommitRequestTopic) bool { return added.Topic == t.name })
+	if i < 0 {
+		i, req.Topics = len(req.Topics), append(req.Topics, kmsg.OffsetCommitRequestTopic{Topic: t.name, TopicID: t.id})
+	}
+	p := kmsg.NewOffsetCommitRequestTopicPartition()
+	p.Partition, p.Offset, p.LeaderEpoch, p.Metadata = index, c.offset, c.epoch, &c.metadata
+	req.Topics[i].Partitions = append(req.Topics[i].Partitions, p)
+}
+
+func commit(ctx context.Context, client *kgo.Client, req *kmsg.OffsetCommitRequest) error {
+	resp, err := req.RequestWith(ctx, client)
+	if err != nil {
+		return err
+	}
+	for _, t := range resp.Topics {
+		for _, p := range t.Partitions {
+			if err := kerr.ErrorForCode(p.ErrorCode); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// fenced reports a commit that crossed a rebalance. The next may succeed.
+func fenced(err error) bool {
+	return errors.Is(err, kerr.RebalanceInProgress) || errors.Is(err, kerr.IllegalGeneration)
+}

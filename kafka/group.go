@@ -1,0 +1,242 @@
+package kafka
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/twmb/franz-go/pkg/kadm"
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/ferry/ferry/broker/driver"
+)
+
+// GroupID names the subscription's consumer group (group.id) exactly. The
+// default is "<group>@<topic>", unless a consumer group called just "<group>"
+// already has offsets on the topic, in which case Ferry carries on from there.
+func GroupID(id string) driver.Option { return groupIDOption(id) }
+
+type groupIDOption string
+
+func (groupIDOption) System() string { return system }
+
+// group is a consumer group on one topic and on its own private topics.
+type group struct {
+	d       *Driver
+	spec    driver.GroupSpec
+	id      string
+	private []string // whether or not they exist
+	// ghost is an earlier member of ours that could not say goodbye. The broker
+	// would keep its partitions for it, and the whole group waiting, for a lease.
+	ghost string
+}
+
+// Group implements driver.Driver.
+func (d *Driver) Group(ctx context.Context, spec driver.GroupSpec) (driver.Group, error) {
+	g := &group{d: d, spec: spec}
+	g.spec.Logger = cmp.Or(spec.Logger, d.cfg.Logger)
+	for _, option := range spec.Options {
+		id, ok := option.(groupIDOption)
+		if !ok || id == "" {
+			return nil, driver.Errorf(driver.ErrUnsupported, "kafka: the only subscription option is kafka.GroupID, with a name")
+		}
+		g.id = string(id)
+	}
+	if !spec.Inspect {
+		g.private = privateTopics(spec.Topic, spec.Name)
+	}
+	topics, err := g.topology(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if g.id == "" {
+		err = settle(ctx, func() error { return g.chooseID(ctx) })
+	}
+	if err == nil {
+		err = settle(ctx, func() error { return g.storeStart(ctx, topics[0]) })
+	}
+	if errors.Is(err, driver.ErrUnsupported) {
+		return nil, err
+	} else if err != nil {
+		return nil, failed(fmt.Sprintf("preparing consumer group %q", g.id), err)
+	}
+	return g, nil
+}
+
+// topology returns the topics to read, the subscription's own first. An ordered
+// group makes no tiers, but reads any that it had while it was unordered.
+func (g *group) topology(ctx context.Context) ([]topic, error) {
+	d, spec := g.d, g.spec
+	main, err := d.require(ctx, spec.Topic, spec.Create, d.cfg.Topics.shape(spec.Inspect))
+	if err != nil || spec.Inspect {
+		return []topic{main}, err
+	}
+	if spec.Create {
+		needed := g.private[:1]
+		if spec.Unordered && !spec.AtMostOnce {
+			needed = g.private
+		}
+		if _, err := d.provide(ctx, needed, true, d.cfg.Topics.copyShape(max(privateRetention, d.cfg.Topics.Retention))); err != nil {
+			return nil, err
+		}
+	}
+	private, err := d.provide(ctx, g.private, false, shape{})
+	return append([]topic{main}, slices.DeleteFunc(private, topic.absent)...), err
+}
+
+// chooseID prefers a plain consumer group of the same name to a new one, so that
+// a service that moves to Ferry does not handle its whole topic again.
+func (g *group) chooseID(ctx context.Context) error {
+	g.id = groupID(g.spec.Topic, g.spec.Name)
+	for _, id := range []string{g.id, g.spec.Name} {
+		commits, err := g.d.commits(ctx, id)
+		if err != nil && !errors.Is(err, kerr.GroupAuthorizationFailed) {
+			return err
+		}
+		if len(commits[g.spec.Topic]) > 0 {
+			if id != g.id {
+				g.spec.Logger.Info("kafka: continuing an existing consumer group", "group.id", id)
+			}
+			g.id = id
+			break
+		}
+	}
+	return nil
+}
+
+// commits returns a consumer group's commits by topic and partition.
+func (d *Driver) commits(ctx context.Context, id string) (map[string]map[int32]checkpoint, error) {
+	offsets, err := d.admin.FetchOffsets(ctx, id)
+	if errors.Is(err, kerr.GroupIDNotFound) {
+		return nil, nil
+	}
+	if err = cmp.Or(err, offsets.Error()); err != nil {
+		return nil, err
+	}
+	commits := map[string]map[int32]checkpoint{}
+	for topic, partitions := range offsets {
+		commits[topic] = map[int32]checkpoint{}
+		for partition, o := range partitions {
+			if o.At >= 0 {
+				commits[topic][partition] = checkpoint{o.At, o.LeaderEpoch, o.Metadata}
+			}
+		}
+	}
+	return commits, nil
+}
+
+// storeStart commits a new group's start position. A partition without a commit
+// is always read from its beginning, so none that is added later is skipped.
+func (g *group) storeStart(ctx context.Context, t topic) error {
+	// Listing comes first. If another process then stores the start before us,
+	// we overwrite it with offsets from before it returned, and skip nothing.
+	starts, err := g.startOffsets(ctx)
+	if err = cmp.Or(err, starts.Error()); err != nil {
+		return err
+	}
+	commits, err := g.d.commits(ctx, g.id)
+	if err != nil {
+		return err
+	}
+	if known := len(commits[t.name]); known > 0 {
+		if known < t.partitions && g.id != g.spec.Name { // other clients commit only what they have read
+			g.spec.Logger.Warn(partitionsAdded, "topic", t.name, "before", known, "now", t.partitions)
+		}
+		return nil
+	}
+	if len(starts[t.name]) < t.partitions {
+		return kerr.UnknownTopicOrPartition // from a broker that lags
+	}
+	req := kmsg.NewPtrOffsetCommitRequest()
+	req.Group = g.id
+	for partition, start := range starts[t.name] {
+		addCommit(req, t, partition, checkpoint{offset: start.Offset, epoch: -1})
+	}
+	err = commit(ctx, g.d.client, req)
+	if !errors.Is(err, kerr.UnknownMemberID) && !fenced(err) {
+		return err
+	}
+	// Only a group without members takes a commit from outside.
+	if commits, err = g.d.commits(ctx, g.id); err != nil || len(commits[t.name]) > 0 || !g.spec.Start.Latest && g.spec.Start.Time.IsZero() {
+		return err
+	}
+	return driver.Errorf(driver.ErrUnsupported,
+		"kafka: consumer group %q has members but no offsets on topic %q, so its Start cannot be stored: stop them, or start from the earliest message",
+		g.id, t.name)
+}
+
+func (g *group) startOffsets(ctx context.Context) (kadm.ListedOffsets, error) {
+	switch start := g.spec.Start; {
+	case start.Latest: // before any open transaction, which is not published yet
+		return g.d.admin.ListCommittedOffsets(ctx, g.spec.Topic)
+	case start.Time.UnixMilli() > 0:
+		return g.d.admin.ListOffsetsAfterMilli(ctx, start.Time.UnixMilli(), g.spec.Topic)
+	default:
+		return g.d.admin.ListStartOffsets(ctx, g.spec.Topic)
+	}
+}
+
+// Backlog counts offsets, so transaction markers and compacted records that the
+// group has yet to pass count too.
+func (g *group) Backlog(ctx context.Context) (backlog int64, err error) {
+	err = settle(ctx, func() error {
+		backlog, err = g.count(ctx)
+		return err
+	})
+	if err != nil {
+		return -1, failed(fmt.Sprintf("counting the backlog of consumer group %q", g.id), err)
+	}
+	return backlog, nil
+}
+
+func (g *group) count(ctx context.Context) (int64, error) {
+	names := []string{g.spec.Topic}
+	for _, name := range g.private {
+		if t, seen := g.d.lastSeen(name); seen && !t.absent() {
+			names = append(names, name)
+		}
+	}
+	// Commits come first, so that a message moving to a private topic counts twice, not never.
+	commits, err := g.d.commits(ctx, g.id)
+	if err != nil {
+		return 0, err
+	}
+	starts, err := g.d.admin.ListStartOffsets(ctx, names...)
+	if err = cmp.Or(err, starts.Error()); err != nil {
+		return 0, err
+	}
+	ends, err := g.d.admin.ListEndOffsets(ctx, names...)
+	if err = cmp.Or(err, ends.Error()); err != nil {
+		return 0, err
+	}
+	var backlog int64
+	ends.Each(func(end kadm.ListedOffset) {
+		backlog += commits[end.Topic][end.Partition].backlog(starts[end.Topic][end.Partition].Offset, end.Offset)
+	})
+	return backlog, nil
+}
+
+func (g *group) Close(context.Context) error { return nil }
+
+// evictGhost removes our last member from the group. It goes through the shared
+// client because the member's own cannot leave while a rebalance is under way.
+func (g *group) evictGhost(ctx context.Context) error {
+	if g.ghost == "" {
+		return nil
+	}
+	req := kmsg.NewPtrLeaveGroupRequest()
+	req.Group, req.MemberID = g.id, g.ghost
+	req.Members = []kmsg.LeaveGroupRequestMember{{MemberID: g.ghost}}
+	resp, err := req.RequestWith(ctx, g.d.client)
+	if err == nil {
+		err = kerr.ErrorForCode(resp.ErrorCode)
+	}
+	if err != nil && transient(err) {
+		return failed(fmt.Sprintf("leaving consumer group %q", g.id), err)
+	}
+	g.ghost = ""
+	return nil
+}

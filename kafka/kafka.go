@@ -1,0 +1,172 @@
+// Package kafka is Ferry's driver for Apache Kafka, built on franz-go. Importing
+// it registers the URL scheme kafka://host:9092,host2:9092.
+//
+// A topic is a Kafka topic and a group is a consumer group. Messages of one
+// partition are handled concurrently, in order for each key. Only finished work
+// is committed: the offset stays at the oldest unfinished message, and the
+// commit's metadata records what has finished beyond it.
+package kafka
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kadm"
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kgo"
+
+	"github.com/ferry/ferry/broker/driver"
+)
+
+const system = "kafka"
+
+// Driver is a connection to a Kafka cluster. Pass it to broker.New.
+type Driver struct {
+	cfg    Config
+	client *kgo.Client // publishes and administers; each member has another
+	admin  *kadm.Client
+	opts   []kgo.Opt // what members' clients start from
+	losses replyLosses
+
+	stop    context.CancelFunc
+	watcher sync.WaitGroup
+
+	mu     sync.Mutex
+	topics map[string]topic // as last described
+	limits map[string]int   // max.message.bytes of the topics opened for sending
+}
+
+// New connects to the cluster. It fails at once if no broker answers or the
+// credentials are refused; afterwards the driver reconnects until it is closed.
+func New(ctx context.Context, cfg Config) (*Driver, error) {
+	cfg, err := cfg.resolved()
+	if err != nil {
+		return nil, fmt.Errorf("kafka: %w", err)
+	}
+	life, stop := context.WithCancel(context.WithoutCancel(ctx))
+	d := &Driver{cfg: cfg, client: cfg.Client, stop: stop, topics: map[string]topic{}, limits: map[string]int{}}
+	if d.client != nil {
+		d.opts = d.client.Opts()
+	} else {
+		d.opts = append(cfg.clientOptions(), cfg.Options...)
+		d.client, err = kgo.NewClient(slices.Concat(d.opts,
+			[]kgo.Opt{kgo.WithContext(life), kgo.WithHooks(&d.losses), kgo.ProducerBatchMaxBytesFn(d.batchLimit)})...)
+		if err != nil {
+			stop()
+			return nil, fmt.Errorf("kafka: %w", err)
+		}
+	}
+	d.admin = kadm.NewClient(d.client)
+	if err := checkClient(d.client); err != nil {
+		return nil, errors.Join(fmt.Errorf("kafka: %w", err), d.Close(ctx))
+	}
+	if err := d.Ping(ctx); err != nil {
+		return nil, errors.Join(err, d.Close(ctx))
+	}
+	d.watcher.Go(func() { d.watchTopics(life) })
+	return d, nil
+}
+
+// Client returns the client that publishes, for admin requests or records of
+// your own. Do not close it or consume with it.
+func (d *Driver) Client() *kgo.Client { return d.client }
+
+// Abilities implements driver.Driver.
+func (*Driver) Abilities() driver.Abilities {
+	return driver.Abilities{
+		System: system, Durable: true, AtMostOnce: true, History: true, Positions: true,
+		Binding: driver.Binding{
+			Prefix: "ce_", ContentType: "content-type", NativeKey: true, NativeNil: true, Repeats: true,
+			Native: textName,
+		},
+	}
+}
+
+// Ping implements driver.Driver.
+func (d *Driver) Ping(ctx context.Context) error {
+	err := d.client.Ping(ctx)
+	if err == nil {
+		return nil
+	}
+	seeds, _ := d.client.OptValue(kgo.SeedBrokers).([]string)
+	at := strings.Join(seeds, ",")
+	var (
+		certificate *tls.CertificateVerificationError
+		file        *fs.PathError
+		op          *net.OpError
+	)
+	switch {
+	case errors.Is(err, kerr.SaslAuthenticationFailed), errors.Is(err, kerr.UnsupportedSaslMechanism),
+		errors.Is(err, kerr.IllegalSaslState), errors.As(err, &file):
+		return fmt.Errorf("kafka: authentication at %s failed: check the credentials and the sasl mechanism: %w", at, err)
+	case errors.As(err, &certificate), errors.As(err, &op) && op.Op == "remote error":
+		return fmt.Errorf("kafka: TLS with %s failed: check tls_ca, tls_cert and tls_key: %w", at, err)
+	default:
+		return driver.Errorf(driver.ErrUnavailable,
+			"kafka: no broker answers at %s: check the address, and whether it needs TLS or SASL: %w", at, err)
+	}
+}
+
+// Close implements driver.Driver. It leaves Config.Client open.
+func (d *Driver) Close(context.Context) error {
+	d.stop()
+	if d.cfg.Client == nil {
+		d.client.Close()
+	}
+	d.watcher.Wait()
+	return nil
+}
+
+// transient reports whether a failed request may succeed if nothing is changed.
+func transient(err error) bool {
+	var refusal *kerr.Error
+	return !errors.As(err, &refusal) || refusal.Retriable
+}
+
+// failed describes a request that did not succeed.
+func failed(doing string, err error) error {
+	if transient(err) {
+		return driver.Errorf(driver.ErrUnavailable, "kafka: %s: %w", doing, err)
+	}
+	return fmt.Errorf("kafka: %s: %w", doing, err)
+}
+
+// settle repeats a request while the cluster answers that it is not ready, as
+// it does for a moment after a topic is created or a leader moves.
+func settle(ctx context.Context, request func() error) error {
+	giveUp := time.Now().Add(15 * time.Second)
+	for wait := 10 * time.Millisecond; ; wait = min(2*wait, time.Second) {
+		err := request()
+		if !kerr.IsRetriable(err) || time.Now().After(giveUp) || !sleep(ctx, wait) {
+			return err
+		}
+	}
+}
+
+// sleep reports whether d passed before ctx ended.
+func sleep(ctx context.Context, d time.Duration) bool {
+	timer := time.NewTimer(d)
+	defer timer.Stop()
+	select {
+	case <-timer.C:
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}
+
+// notify leaves a wake-up in a channel of capacity one.
+func notify(c chan<- struct{}) {
+	select {
+	case c <- struct{}{}:
+	default:
+	}
+}

@@ -1,0 +1,217 @@
+package kafka
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kgo"
+
+	"github.com/ferry/ferry/broker/driver"
+)
+
+// lane is one tenure of a partition.
+type lane struct {
+	m         *member
+	partition partition
+	selector  map[string][]int32 // the partition, as the client names it
+	tenure    driver.Tenure
+	wake      chan struct{} // records arrived, or room was made
+	closed    chan struct{}
+	expansion float64 // memory for each stored byte, or 0 if unknown; guarded by m.mu
+	expected  int64   // the offset after the last one polled, or negative; the poller's own
+
+	mu        sync.Mutex
+	queue     [][]item
+	buffered  int64
+	resumedAt time.Time // zero while the partition is paused
+	retired   bool      // it takes no more records
+	progress  *progress
+	saved     uint64 // progress.changes at the last commit
+}
+
+// item is a record waiting for Fetch.
+type item struct {
+	driver.Delivery
+	size   int
+	epoch  int32
+	marker bool
+}
+
+func newLane(m *member, p partition, c checkpoint) *lane {
+	return &lane{
+		m: m, partition: p, selector: map[string][]int32{p.topic: {p.index}},
+		tenure: driver.Tenure{
+			Name:    fmt.Sprintf("%s/%d", p.topic, p.index),
+			Waiting: slices.Index(m.g.private, p.topic) > 0,
+		},
+		wake: make(chan struct{}, 1), closed: make(chan struct{}),
+		expected: c.offset, resumedAt: time.Now(),
+		progress: restore(c, m.g.d.cfg.CommitMetadataBytes),
+	}
+}
+
+func (l *lane) Tenure() *driver.Tenure { return &l.tenure }
+
+// push buffers polled records, and pauses the partition once the buffer is full.
+func (l *lane) push(fetched kgo.FetchPartition) {
+	records := fetched.Records
+	if l.expected >= 0 && min(fetched.LogStartOffset, records[0].Offset) > l.expected {
+		l.m.g.spec.Logger.Error("kafka: retention deleted messages before the group had finished them",
+			"partition", l.tenure.Name, "from", l.expected, "to", records[0].Offset)
+	}
+	l.expected = records[len(records)-1].Offset + 1
+	items, size := make([]item, len(records)), 0
+	for i, r := range records {
+		items[i].fill(r)
+		size += items[i].size
+	}
+
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.retired {
+		return
+	}
+	l.queue = append(l.queue, items)
+	if l.buffered += int64(size); l.buffered >= l.m.laneBudget.Load() {
+		l.pause()
+	}
+	notify(l.wake)
+}
+
+// fill copies a record. Pointing into it would let one held message keep a
+// whole fetch in memory.
+func (it *item) fill(r *kgo.Record) {
+	size := len(r.Key)
+	for _, h := range r.Headers {
+		size += len(h.Key) + len(h.Value)
+	}
+	var text strings.Builder
+	text.Grow(size)
+	text.Write(r.Key)
+	it.Key = text.String()
+	if len(r.Headers) > 0 {
+		it.Headers = make([]driver.Header, len(r.Headers))
+	}
+	for i, h := range r.Headers {
+		start := text.Len()
+		text.WriteString(h.Key)
+		text.Write(h.Value)
+		both := text.String()[start:]
+		it.Headers[i] = driver.Header{Name: both[:len(h.Key)], Value: both[len(h.Key):]}
+	}
+	it.Body = bytes.Clone(r.Value)
+	it.Position = driver.Position{Partition: int(r.Partition), Offset: r.Offset, Stored: r.Timestamp}
+	it.Receipt.Seq = r.Offset
+	it.size, it.epoch, it.marker = size+len(r.Value), r.LeaderEpoch, r.Attrs.IsControl()
+	it.size += recordOverhead
+}
+
+// pause needs mu.
+func (l *lane) pause() {
+	if !l.resumedAt.IsZero() {
+		l.resumedAt = time.Time{}
+		l.m.client.PauseFetchPartitions(l.selector)
+	}
+}
+
+// retire needs mu.
+func (l *lane) retire() {
+	l.retired, l.queue, l.buffered = true, nil, 0
+	l.pause()
+}
+
+// fetchingFor is how long the partition has been wanted from the broker.
+func (l *lane) fetchingFor() time.Duration {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.resumedAt.IsZero() {
+		return 0
+	}
+	select {
+	case <-l.tenure.Revoked():
+		return 0
+	default:
+		return time.Since(l.resumedAt)
+	}
+}
+
+func (l *lane) Fetch(ctx context.Context, dst []driver.Delivery, maxBytes int) (int, error) {
+	for {
+		if n, err := l.take(dst, maxBytes); n > 0 || err != nil {
+			return n, err
+		}
+		select {
+		case <-l.wake:
+		case <-l.tenure.Lost():
+			return 0, l.tenure.Err()
+		case <-ctx.Done():
+			return 0, ctx.Err()
+		}
+	}
+}
+
+func (l *lane) take(dst []driver.Delivery, maxBytes int) (n int, err error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for taken := 0; len(l.queue) > 0 && n < len(dst) && (n == 0 || taken < maxBytes); {
+		it := &l.queue[0][0]
+		verdict := l.progress.read(it.Position.Offset, it.epoch, it.marker)
+		if verdict == full {
+			break
+		}
+		if verdict == rewound {
+			// Held messages may share offsets with the new ones, so start afresh.
+			l.retire()
+			return n, fmt.Errorf("kafka: the log of %s was truncated; reading it again from offset %d", l.tenure.Name, l.progress.mark)
+		}
+		if verdict == deliver {
+			dst[n] = it.Delivery
+			n++
+			taken += it.size - recordOverhead
+		}
+		l.buffered -= int64(it.size)
+		*it = item{}
+		if l.queue[0] = l.queue[0][1:]; len(l.queue[0]) == 0 {
+			l.queue[0], l.queue = nil, l.queue[1:]
+		}
+	}
+	if l.resumedAt.IsZero() && !l.retired && l.buffered <= l.m.laneBudget.Load()/2 {
+		l.resumedAt = time.Now()
+		l.m.client.ResumeFetchPartitions(l.selector)
+	}
+	return n, nil
+}
+
+func (l *lane) Ack(ctx context.Context, receipts []driver.Receipt) error {
+	l.mu.Lock()
+	for _, r := range receipts {
+		l.progress.finish(r.Seq)
+	}
+	l.mu.Unlock()
+	notify(l.wake)
+	if l.m.g.spec.AtMostOnce {
+		return l.flush(ctx)
+	}
+	return nil
+}
+
+// Close has nothing to release: whatever is not committed goes to the next owner.
+func (l *lane) Close(ctx context.Context, _ []driver.Receipt) error {
+	l.mu.Lock()
+	l.retire()
+	l.mu.Unlock()
+	err := l.flush(ctx)
+
+	l.m.mu.Lock()
+	defer l.m.mu.Unlock()
+	if l.m.lanes[l.partition] == l {
+		delete(l.m.lanes, l.partition)
+		close(l.closed)
+	}
+	return err
+}

@@ -1,0 +1,76 @@
+package kafka
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kmsg"
+)
+
+// keepLease gives up the partitions before the coordinator can give them away.
+// It sends heartbeats of its own: the client sends none while it waits for a
+// rebalance, and goes on retrying one long after the session has expired.
+func (m *member) keepLease() {
+	lease := m.g.d.cfg.Lease
+	expiry := time.AfterFunc(lease, func() { m.lose(fmt.Errorf("its coordinator has not answered for %v", lease)) })
+	defer expiry.Stop()
+	ticker := time.NewTicker(min(lease/8, 3*time.Second))
+	defer ticker.Stop()
+	for {
+		select {
+		case <-ticker.C:
+		case <-m.checkNow:
+		case <-m.life.Done():
+			return
+		}
+		m.checkTopics()
+		// The coordinator starts the session anew no earlier than this.
+		if sent := time.Now(); m.heartbeat() {
+			expiry.Reset(time.Until(sent.Add(lease)))
+			m.mu.Lock()
+			m.renewedAt = sent
+			m.mu.Unlock()
+		}
+	}
+}
+
+// heartbeat reports whether the lease was renewed.
+func (m *member) heartbeat() bool {
+	req := kmsg.NewPtrHeartbeatRequest()
+	req.Group = m.g.id
+	m.mu.Lock()
+	assigned := m.id
+	m.mu.Unlock()
+	req.MemberID, req.Generation = m.client.GroupMetadata()
+	req.MemberID = cmp.Or(assigned, req.MemberID)
+	resp, err := req.RequestWith(m.life, m.client)
+	if err != nil {
+		return false
+	}
+	switch err := kerr.ErrorForCode(resp.ErrorCode); {
+	case assigned == "": // there is nothing to lose yet, so any answer will do
+		return !kerr.IsRetriable(err)
+	case errors.Is(err, kerr.UnknownMemberID):
+		m.lose(err)
+		return false
+	default:
+		return err == nil || errors.Is(err, kerr.RebalanceInProgress)
+	}
+}
+
+// checkTopics ends the stay if the topics to read are no longer those it joined with.
+func (m *member) checkTopics() {
+	for _, name := range append([]string{m.g.spec.Topic}, m.g.private...) {
+		then, reading := m.topics[name]
+		switch now, seen := m.g.d.lastSeen(name); {
+		case !seen:
+		case reading && (now.absent() || now.id != then.id):
+			m.end(fmt.Errorf("kafka: topic %q was deleted or replaced", name))
+		case !reading && !now.absent():
+			m.end(fmt.Errorf("kafka: rejoining to read the group's new topic %q", name))
+		}
+	}
+}

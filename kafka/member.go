@@ -1,0 +1,293 @@
+package kafka
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/ferry/ferry/broker/driver"
+)
+
+// member is one stay in a consumer group, with a client of its own. The client
+// joins, rebalances and fetches; three goroutines poll it, watch the lease and
+// commit. Any fault ends the stay, so there is one way to recover: joining again.
+//
+// Lock order: pollMu, then mu, then a lane's mu.
+type member struct {
+	g      *group
+	topics map[string]topic // fixed
+	client *kgo.Client
+	ready  chan struct{} // closed once client is set
+
+	life  context.Context // ends in Close
+	stop  context.CancelFunc
+	ended context.Context // its cause is what Accept returns
+	end   context.CancelCauseFunc
+	tasks sync.WaitGroup
+
+	pollMu      sync.Mutex
+	stopPolling func()
+
+	offered    chan struct{} // wakes Accept
+	commitNow  chan struct{}
+	checkNow   chan struct{}
+	fetchedAt  atomic.Pointer[time.Time] // the last answer to a fetch
+	laneBudget atomic.Int64              // bytes that one lane may buffer
+
+	mu        sync.Mutex
+	id        string // the member ID under which partitions were assigned
+	lanes     map[partition]*lane
+	offers    []*lane // not yet accepted
+	expansion float64 // the greatest among the lanes
+	renewedAt time.Time
+	commitErr error
+	committed chan struct{} // closed and replaced after each attempt to commit
+}
+
+type partition struct {
+	topic string
+	index int32
+}
+
+func (g *group) Join(ctx context.Context) (driver.Member, error) {
+	if err := g.evictGhost(ctx); err != nil {
+		return nil, err
+	}
+	topics, err := g.topology(ctx)
+	if err != nil {
+		return nil, err
+	}
+	m := &member{
+		g: g, topics: map[string]topic{}, lanes: map[partition]*lane{}, renewedAt: time.Now(),
+		ready: make(chan struct{}), committed: make(chan struct{}),
+		offered: make(chan struct{}, 1), commitNow: make(chan struct{}, 1), checkNow: make(chan struct{}, 1),
+		stopPolling: func() {},
+	}
+	for _, t := range topics {
+		m.topics[t.name] = t
+	}
+	m.fetchedAt.Store(new(time.Now()))
+	m.life, m.stop = context.WithCancel(context.WithoutCancel(ctx))
+	m.ended, m.end = context.WithCancelCause(m.life)
+	if m.client, err = kgo.NewClient(slices.Concat(g.d.opts, m.clientOptions())...); err != nil {
+		m.stop()
+		return nil, fmt.Errorf("kafka: %w", err)
+	}
+	m.betweenPolls(func() { close(m.ready) })
+	m.tasks.Go(m.keepLease)
+	m.tasks.Go(m.keepCommitting)
+
+	// Having an ID shows that the group accepts us. Partitions can take a whole rebalance.
+	for id := ""; id == ""; id, _ = m.client.GroupMetadata() {
+		if !sleep(ctx, 2*time.Millisecond) || m.ended.Err() != nil {
+			err := cmp.Or(context.Cause(m.ended), failed(fmt.Sprintf("joining consumer group %q", g.id), ctx.Err()))
+			return nil, errors.Join(err, m.Close(ctx))
+		}
+	}
+	return m, nil
+}
+
+func (m *member) clientOptions() []kgo.Opt {
+	lease := m.g.d.cfg.Lease
+	return []kgo.Opt{
+		kgo.WithContext(m.life),
+		kgo.WithHooks(fetchHooks{m}),
+		kgo.ConsumerGroup(m.g.id),
+		kgo.ConsumeTopics(slices.Collect(maps.Keys(m.topics))...),
+		// Range is only for a group that still has members which know nothing better.
+		kgo.Balancers(newBalancer(), kgo.RangeBalancer()),
+		kgo.SessionTimeout(lease),
+		// Members learn of a rebalance from a heartbeat, and a hand-over takes two.
+		kgo.HeartbeatInterval(min(lease/20, time.Second)),
+		kgo.RebalanceTimeout(m.g.spec.Drain + 2*lease),
+		kgo.DisableAutoCommit(),
+		kgo.OnPartitionsAssigned(m.onAssigned),
+		kgo.OnOffsetsFetched(m.onOffsetsFetched),
+		kgo.OnPartitionsRevoked(m.onRevoked),
+		kgo.OnPartitionsLost(m.onLost),
+
+		kgo.FetchIsolationLevel(kgo.ReadCommitted()),
+		kgo.KeepControlRecords(), // so that commits pass the marker that ends a transaction
+		kgo.ConsumeStartOffset(kgo.NewOffset().AtStart()),
+		kgo.ConsumeResetOffset(kgo.NewOffset().AtStart()),
+		kgo.FetchMaxWait(fetchWait),
+		kgo.FetchMaxPartitionBytes(minFetchBytes),
+	}
+}
+
+func (m *member) onAssigned(_ context.Context, client *kgo.Client, _ map[string][]int32) {
+	id, _ := client.GroupMetadata()
+	m.mu.Lock()
+	m.id = cmp.Or(m.id, id)
+	same := m.id == id
+	m.mu.Unlock()
+	if !same { // the client rejoins under a new ID without telling
+		m.lose(kerr.UnknownMemberID)
+	}
+}
+
+// onOffsetsFetched opens a lane for each new partition, just before the client
+// starts to fetch it.
+func (m *member) onOffsetsFetched(_ context.Context, _ *kgo.Client, resp *kmsg.OffsetFetchResponse) error {
+	<-m.ready
+	// A poll under way could hold records from an earlier tenure of the same partition.
+	m.betweenPolls(func() {
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		for _, group := range resp.Groups {
+			for _, t := range group.Topics {
+				for _, p := range t.Partitions {
+					c := checkpoint{offset: p.Offset, epoch: p.LeaderEpoch}
+					if p.Metadata != nil {
+						c.metadata = *p.Metadata
+					}
+					if p.ErrorCode == 0 { // the client reports the others through a poll
+						m.offer(partition{t.Topic, p.Partition}, c)
+					}
+				}
+			}
+		}
+		m.sizeFetches()
+	})
+	m.fetchedAt.Store(new(time.Now()))
+	notify(m.offered)
+	return nil
+}
+
+// offer needs mu.
+func (m *member) offer(p partition, c checkpoint) {
+	if _, known := m.topics[p.topic]; !known || m.lanes[p] != nil {
+		m.end(fmt.Errorf("kafka: topic %q was deleted or replaced", p.topic))
+		return
+	}
+	l := newLane(m, p, c)
+	m.lanes[p] = l
+	m.offers = append(m.offers, l)
+	m.client.ResumeFetchPartitions(l.selector)
+}
+
+// onRevoked holds the hand-over until the engine has drained the lanes and
+// their work is committed. The other partitions flow meanwhile.
+func (m *member) onRevoked(_ context.Context, _ *kgo.Client, revoked map[string][]int32) {
+	var draining []*lane
+	m.mu.Lock()
+	for topic, indexes := range revoked {
+		for _, index := range indexes {
+			l := m.lanes[partition{topic, index}]
+			if i := slices.Index(m.offers, l); i >= 0 {
+				m.offers = slices.Delete(m.offers, i, i+1)
+				delete(m.lanes, l.partition)
+			} else if l != nil {
+				l.tenure.Revoke()
+				draining = append(draining, l)
+			}
+		}
+	}
+	m.mu.Unlock()
+
+	patience := m.g.spec.Drain + m.g.d.cfg.Lease
+	ctx, cancel := context.WithTimeout(m.life, patience)
+	defer cancel()
+	for _, l := range draining {
+		select {
+		case <-l.closed:
+		case <-ctx.Done():
+			m.lose(fmt.Errorf("%s was not handed over within %v", l.tenure.Name, patience))
+			return
+		}
+	}
+}
+
+// onLost runs when the client gives up on a session, which it also does if the
+// coordinator is away for a moment. Only the lease says whether the partitions
+// are gone, so while it lasts they are handed over in good order.
+func (m *member) onLost(ctx context.Context, client *kgo.Client, lost map[string][]int32) {
+	notify(m.checkNow)
+	m.onRevoked(ctx, client, lost)
+}
+
+// lose ends the stay when other members may own its partitions already.
+func (m *member) lose(cause error) {
+	err := driver.Errorf(driver.ErrUnavailable, "kafka: no longer a member of consumer group %q: %w", m.g.id, cause)
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for _, l := range m.lanes {
+		l.tenure.Lose(err)
+	}
+	m.end(err)
+}
+
+func (m *member) Accept(ctx context.Context) (driver.Lane, error) {
+	for {
+		if l, err := m.nextOffer(); l != nil || err != nil {
+			return l, err
+		}
+		select {
+		case <-m.offered:
+		case <-m.ended.Done():
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		}
+	}
+}
+
+func (m *member) nextOffer() (driver.Lane, error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.ended.Err() != nil || len(m.offers) == 0 {
+		return nil, context.Cause(m.ended)
+	}
+	l := m.offers[0]
+	m.offers = slices.Delete(m.offers, 0, 1)
+	return l, nil
+}
+
+func (m *member) Err() error {
+	lease := m.g.d.cfg.Lease
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if err := cmp.Or(context.Cause(m.ended), m.commitErr); err != nil {
+		return err
+	}
+	if silence := time.Since(m.renewedAt); silence > lease/2 {
+		return fmt.Errorf("kafka: the coordinator of consumer group %q has not answered for %v", m.g.id, silence.Round(time.Millisecond))
+	}
+	fetchedAt := *m.fetchedAt.Load()
+	for p, l := range m.lanes {
+		if t, _ := m.g.d.lastSeen(p.topic); slices.Contains(t.leaderless, p.index) {
+			return fmt.Errorf("kafka: %s has no leader", l.tenure.Name)
+		}
+		if min(l.fetchingFor(), time.Since(fetchedAt)) > lease {
+			return fmt.Errorf("kafka: no fetch of %s has been answered for %v", l.tenure.Name, lease)
+		}
+	}
+	return nil
+}
+
+// leaveWait bounds a goodbye, which only spares the group waiting out a lease.
+const leaveWait = 2 * time.Second
+
+func (m *member) Close(ctx context.Context) error {
+	m.stop()
+	m.client.Close()
+	m.betweenPolls(func() {})
+	m.tasks.Wait()
+
+	m.g.ghost, _ = m.client.GroupMetadata()
+	ctx, cancel := context.WithTimeout(ctx, leaveWait)
+	defer cancel()
+	if err := m.g.evictGhost(ctx); err != nil {
+		m.g.spec.Logger.Warn("kafka: the group will notice this member's absence only when its lease ends", "error", err)
+	}
+	return nil
+}

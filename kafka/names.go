@@ -1,0 +1,37 @@
+package kafka
+
+import (
+	"crypto/sha256"
+	"fmt"
+	"strings"
+	"time"
+)
+
+// tiers are the fixed delays of an unordered group's waiting topics. With one
+// topic for all delays, a window full of long waits would hold up the short ones.
+var (
+	tiers     = []time.Duration{5 * time.Second, time.Minute, 15 * time.Minute}
+	tierNames = []string{"wait-5s", "wait-1m", "wait-15m"}
+)
+
+// groupID is the consumer group of one Ferry group. Kafka's groups span topics,
+// so without the topic in it, two subscriptions of one name would rebalance
+// together. Neither name can hold an @.
+func groupID(topic, group string) string { return group + "@" + topic }
+
+// privateTopics names a group's own topics, in format 1: first the one for
+// redrive, then one for each tier.
+func privateTopics(topic, group string) []string {
+	const longestStem = 200 // leaves room within Kafka's 249
+	stem, format := topic+"."+group, "ferry1"
+	// Kafka takes _ for . when it compares names, so either would hide where the topic ends.
+	if strings.ContainsAny(group, "._") || len(stem) > longestStem {
+		sum := sha256.Sum256([]byte(groupID(topic, group)))
+		stem, format = stem[:min(len(stem), longestStem)], fmt.Sprintf("%s-%x", format, sum[:8])
+	}
+	names := []string{stem + "." + format + ".redrive"}
+	for _, tier := range tierNames {
+		names = append(names, stem+"."+format+"."+tier)
+	}
+	return names
+}

@@ -1,0 +1,118 @@
+package kafka
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/kmsg"
+)
+
+const (
+	// fetchWait is how long a broker holds a fetch that has nothing to return.
+	// It adds no latency to new messages, but a resumed partition waits it out.
+	fetchWait = 100 * time.Millisecond
+	// minFetchBytes is where fetches start. The broker always returns one whole batch.
+	minFetchBytes = 1 << 10
+	// recordOverhead is about what a buffered record with an envelope takes beyond its bytes.
+	recordOverhead = 400
+	// maxLaneBudget is as much as one partition gains from buffering.
+	maxLaneBudget = 16 << 20
+)
+
+// betweenPolls runs fn while no poll is under way, and then polls until Close.
+func (m *member) betweenPolls(fn func()) {
+	m.pollMu.Lock()
+	defer m.pollMu.Unlock()
+	m.stopPolling()
+	fn()
+	if m.life.Err() != nil {
+		return
+	}
+	ctx, cancel := context.WithCancel(m.life)
+	done := make(chan struct{})
+	m.stopPolling = func() {
+		cancel()
+		<-done
+	}
+	go func() {
+		defer close(done)
+		for ctx.Err() == nil {
+			m.client.PollFetches(ctx).EachPartition(m.dispatch)
+			m.mu.Lock()
+			m.sizeFetches()
+			m.mu.Unlock()
+		}
+	}()
+}
+
+// dispatch never waits: a lane that is full pauses its partition instead.
+func (m *member) dispatch(fetched kgo.FetchTopicPartition) {
+	m.mu.Lock()
+	l := m.lanes[partition{fetched.Topic, fetched.Partition}]
+	m.mu.Unlock()
+	if l != nil && len(fetched.Records) > 0 {
+		l.push(fetched.FetchPartition)
+	}
+	var (
+		loss    *kgo.ErrDataLoss
+		session *kgo.ErrGroupSession
+	)
+	switch err := fetched.Err; {
+	case err == nil, fetched.Topic == "" && errors.Is(err, context.Canceled), errors.Is(err, kgo.ErrClientClosed):
+	case errors.As(err, &loss): // the client carries on from where the log diverged
+		m.g.spec.Logger.Error("kafka: the broker lost messages that it had stored", "error", err)
+	case errors.Is(err, kerr.InvalidSessionTimeout):
+		m.end(fmt.Errorf("kafka: the brokers refuse a lease of %v: keep it within their group.min.session.timeout.ms and group.max.session.timeout.ms: %w",
+			m.g.d.cfg.Lease, err))
+	case errors.As(err, &session):
+		m.end(failed(fmt.Sprintf("consumer group %q", m.g.id), err))
+	default:
+		m.end(failed(fmt.Sprintf("fetching partition %d of topic %q", fetched.Partition, fetched.Topic), err))
+	}
+}
+
+// sizeFetches shares half of WindowBytes among the lanes' buffers, and asks
+// each partition for no more than expands to half of a share. With what a lane
+// can overshoot and what the client has prefetched, that makes WindowBytes. It needs mu.
+func (m *member) sizeFetches() {
+	m.laneBudget.Store(int64(min(maxLaneBudget, max(1, cmp.Or(m.g.spec.WindowBytes, 64<<20)/2/max(1, len(m.lanes))))))
+	m.expansion = 0
+	for _, l := range m.lanes {
+		m.expansion = max(m.expansion, l.expansion)
+	}
+	size := minFetchBytes
+	if m.expansion > 0 {
+		size = min(max(size, int(float64(m.laneBudget.Load()/2)/m.expansion)), m.g.d.cfg.FetchBytes)
+	}
+	m.client.UpdateFetchMaxBytes(maxBatchBytes, int32(size))
+}
+
+// fetchHooks run on the client's goroutines.
+type fetchHooks struct{ m *member }
+
+// OnFetchBatchRead learns how much memory a stored byte becomes. It runs before
+// the next fetch is made, so a wrong guess costs one fetch.
+func (h fetchHooks) OnFetchBatchRead(_ kgo.BrokerMetadata, topic string, index int32, batch kgo.FetchBatchMetrics) {
+	const batchHeader = 61
+	seen := float64(batch.UncompressedBytes+batch.NumRecords*recordOverhead) / float64(batchHeader+batch.CompressedBytes)
+	m := h.m
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if l := m.lanes[partition{topic, index}]; l != nil {
+		l.expansion = max(seen, l.expansion*0.9)
+		if seen > m.expansion {
+			m.sizeFetches()
+		}
+	}
+}
+
+func (h fetchHooks) OnBrokerE2E(_ kgo.BrokerMetadata, key int16, e2e kgo.BrokerE2E) {
+	if key == kmsg.Fetch.Int16() && e2e.Err() == nil {
+		h.m.fetchedAt.Store(new(time.Now()))
+	}
+}

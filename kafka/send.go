@@ -1,0 +1,309 @@
+package kafka
+
+import (
+	"cmp"
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"math/bits"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"unicode/utf8"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/ferry/ferry/broker/driver"
+)
+
+// Topic implements driver.Driver.
+func (d *Driver) Topic(ctx context.Context, spec driver.TopicSpec) (driver.Sender, error) {
+	if _, err := d.require(ctx, spec.Name, spec.Create, d.cfg.Topics.shape(spec.DeadLetters)); err != nil {
+		return nil, err
+	}
+	return d.newSender(ctx, []string{spec.Name})
+}
+
+// Private implements driver.Driver.
+func (d *Driver) Private(ctx context.Context, spec driver.GroupSpec) (driver.Sender, error) {
+	names := privateTopics(spec.Topic, spec.Name)
+	topics, err := d.provide(ctx, names, false, shape{})
+	if err != nil {
+		return nil, err
+	}
+	if topics[0].absent() {
+		return nil, driver.Errorf(driver.ErrNotFound,
+			"kafka: group %q has no topic of its own: create %q, or subscribe once with Provision", spec.Name, names[0])
+	}
+	if slices.ContainsFunc(topics, topic.absent) {
+		names = names[:1]
+	}
+	return d.newSender(ctx, names)
+}
+
+// sender writes to a topic, or to a group's private topics.
+type sender struct {
+	d         *Driver
+	topics    []string // the first, then any tiers
+	limit     int
+	compacted bool
+}
+
+func (d *Driver) newSender(ctx context.Context, topics []string) (driver.Sender, error) {
+	s := &sender{d: d, topics: topics, limit: maxBatchBytes}
+	limits := map[string]int{}
+	err := settle(ctx, func() error {
+		configs, err := d.admin.DescribeTopicConfigs(ctx, topics...)
+		for _, topic := range configs {
+			err = cmp.Or(err, topic.Err)
+			for _, setting := range topic.Configs {
+				switch setting.Key {
+				case "max.message.bytes":
+					limits[topic.Name], _ = strconv.Atoi(setting.MaybeValue())
+				case "cleanup.policy":
+					s.compacted = s.compacted || strings.Contains(setting.MaybeValue(), "compact")
+				}
+			}
+		}
+		return err
+	})
+	// Writing needs no right to read the configuration, so a refusal leaves the assumed limit.
+	if err != nil && (ctx.Err() != nil || kerr.IsRetriable(err)) {
+		return nil, failed(fmt.Sprintf("reading the settings of topic %q", topics[0]), err)
+	}
+	for _, topic := range topics {
+		limit := min(cmp.Or(limits[topic], d.cfg.Topics.MaxMessageBytes, defaultMessageBytes), maxBatchBytes)
+		d.mu.Lock()
+		d.limits[topic] = limit
+		d.mu.Unlock()
+		if own, ok := d.client.OptValue(kgo.ProducerBatchMaxBytesFn).(func(string) int32); ok {
+			limit = min(limit, int(own(topic))) // a user's client may allow less
+		}
+		s.limit = min(s.limit, limit)
+	}
+	return s, nil
+}
+
+// batchLimit tells the client how large a batch a topic takes.
+func (d *Driver) batchLimit(topic string) int32 {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return int32(max(512, cmp.Or(d.limits[topic], defaultMessageBytes)))
+}
+
+// Traits does not claim Prefix. When a batch fails, the client fails what it
+// has buffered for that partition, but goes on to send what it is given next,
+// and that can be the rest of the same Send.
+func (s *sender) Traits() driver.Traits {
+	return driver.Traits{MaxBatch: 4096, Delays: len(s.topics) > 1}
+}
+
+// textName accepts the header names that Java clients, which decode them as UTF-8, read back.
+func textName(h driver.Header) bool { return utf8.ValidString(h.Name) }
+
+func (s *sender) Check(r *driver.Record, spare int) error {
+	if s.compacted && r.Key == "" {
+		return driver.Errorf(driver.ErrUnsupported, "kafka: topic %q is compacted, so every message needs a Key", s.topics[0])
+	}
+	// A batch's header, and a record's length, attributes, timestamp, offset and header count.
+	const framing = 65 + 3 + 3*binary.MaxVarintLen32
+	size := framing + spare + fieldSize(len(r.Key)) + fieldSize(len(r.Body))
+	for _, h := range r.Headers {
+		size += fieldSize(len(h.Name)) + fieldSize(len(h.Value))
+	}
+	if size > s.limit {
+		return driver.Errorf(driver.ErrTooLarge,
+			"kafka: the message needs %d bytes and topic %q takes %d: raise its max.message.bytes, or send a reference to the body",
+			size, s.topics[0], s.limit)
+	}
+	return nil
+}
+
+// fieldSize is n bytes behind their length, a signed varint.
+func fieldSize(n int) int { return n + uvarintSize(int64(n)<<1) }
+
+func uvarintSize(n int64) int { return (bits.Len64(uint64(n)|1) + 6) / 7 }
+
+func (s *sender) Send(ctx context.Context, records []driver.Record) []error {
+	if err := ctx.Err(); err != nil {
+		return driver.FailAll(len(records), driver.Errorf(driver.ErrUnavailable, "kafka: nothing was sent: %w", err))
+	}
+	losses := s.d.losses.Load()
+	errs := s.produce(ctx, records)
+	if errs == nil {
+		return nil
+	}
+	s.isolate(ctx, records, errs)
+	if slices.ContainsFunc(errs, topicGone) {
+		// The client would otherwise refuse a new topic of the same name for ever.
+		s.d.client.PurgeTopicsFromProducing(s.topics...)
+	}
+	if !slices.ContainsFunc(errs, func(err error) bool { return err != nil }) {
+		return nil
+	}
+	for i, err := range errs {
+		errs[i] = s.outcome(err, s.d.losses.Load() != losses)
+	}
+	return errs
+}
+
+// produce returns the client's error for each record, or nil if all were confirmed.
+func (s *sender) produce(ctx context.Context, records []driver.Record) []error {
+	if len(records) == 0 {
+		return nil
+	}
+	native := s.convert(records)
+	var (
+		mu      sync.Mutex
+		results = make([]kgo.ProduceResult, 0, len(native))
+		done    = make(chan struct{})
+	)
+	promise := func(r *kgo.Record, err error) {
+		mu.Lock()
+		defer mu.Unlock()
+		if results = append(results, kgo.ProduceResult{Record: r, Err: err}); len(results) == len(native) {
+			close(done)
+		}
+	}
+	// A record's context ending would fail everyone's records in its partition.
+	detached := context.WithoutCancel(ctx)
+	for i := range native {
+		s.d.client.TryProduce(detached, &native[i], promise)
+	}
+	// Flushing under a finished context ends the linger without waiting for others' records.
+	finished, finish := context.WithCancel(detached)
+	finish()
+	_ = s.d.client.Flush(finished)
+
+	select {
+	case <-done:
+		if kgo.ProduceResults(results).FirstErr() == nil {
+			return nil
+		}
+	case <-ctx.Done():
+	}
+	mu.Lock()
+	defer mu.Unlock()
+	answers := make(map[*kgo.Record]error, len(results))
+	for _, result := range results {
+		answers[result.Record] = result.Err
+	}
+	errs := make([]error, len(native))
+	for i := range native {
+		var answered bool
+		if errs[i], answered = answers[&native[i]]; !answered {
+			errs[i] = ctx.Err()
+		}
+	}
+	return errs
+}
+
+// convert makes the client's records in three allocations.
+func (s *sender) convert(records []driver.Record) []kgo.Record {
+	var textSize, headerCount int
+	for i := range records {
+		textSize += len(records[i].Key)
+		headerCount += len(records[i].Headers)
+		for _, h := range records[i].Headers {
+			textSize += len(h.Value)
+		}
+	}
+	native := make([]kgo.Record, len(records))
+	headers := make([]kgo.RecordHeader, 0, headerCount)
+	text := make([]byte, 0, textSize)
+	bytesOf := func(s string) []byte {
+		text = append(text, s...)
+		return text[len(text)-len(s) : len(text) : len(text)]
+	}
+	for i := range records {
+		r, n := &records[i], &native[i]
+		n.Topic, n.Value = s.topics[0], r.Body
+		if r.Delay > 0 && len(s.topics) > 1 {
+			n.Topic = s.topics[1+driver.Tier(tiers, r.Delay)]
+		}
+		if r.Key != "" { // an empty key, unlike none, would be hashed
+			n.Key = bytesOf(r.Key)
+		}
+		for _, h := range r.Headers {
+			headers = append(headers, kgo.RecordHeader{Key: h.Name, Value: bytesOf(h.Value)})
+		}
+		n.Headers = headers[len(headers)-len(r.Headers) : len(headers) : len(headers)]
+	}
+	return native
+}
+
+// isolate resends, by halves, records that the broker refused for the content
+// of their batch, so that one bad record does not fail its neighbours.
+func (s *sender) isolate(ctx context.Context, records []driver.Record, errs []error) {
+	var refused []int
+	for i, err := range errs {
+		if tooLarge(err) || invalid(err) {
+			refused = append(refused, i)
+		}
+	}
+	for part := range slices.Chunk(refused, max(1, (len(refused)+1)/2)) {
+		if ctx.Err() != nil {
+			return
+		}
+		again := make([]driver.Record, len(part))
+		for i, index := range part {
+			again[i] = records[index]
+		}
+		results := s.produce(ctx, again)
+		if results == nil {
+			results = make([]error, len(part))
+		} else if len(part) > 1 {
+			s.isolate(ctx, again, results)
+		}
+		for i, index := range part {
+			errs[index] = results[i]
+		}
+	}
+}
+
+func tooLarge(err error) bool {
+	return errors.Is(err, kerr.MessageTooLarge) || errors.Is(err, kerr.RecordListTooLarge)
+}
+
+func invalid(err error) bool {
+	return errors.Is(err, kerr.InvalidRecord) || errors.Is(err, kerr.InvalidTimestamp)
+}
+
+func topicGone(err error) bool {
+	return errors.Is(err, kerr.UnknownTopicOrPartition) || errors.Is(err, kerr.UnknownTopicID)
+}
+
+// outcome tells a record that was certainly not stored from one that may have
+// been. If a reply was lost meanwhile, a refusal may concern only the resend.
+func (s *sender) outcome(err error, replyLost bool) error {
+	topic := s.topics[0]
+	switch {
+	case err == nil:
+		return nil
+	case errors.Is(err, kgo.ErrMaxBuffered):
+		return driver.Errorf(driver.ErrUnavailable, "kafka: too much is waiting for the brokers to confirm it: %w", err)
+	case replyLost:
+	case tooLarge(err):
+		return driver.Errorf(driver.ErrTooLarge, "kafka: topic %q refused the message: raise its max.message.bytes: %w", topic, err)
+	case topicGone(err):
+		return driver.Errorf(driver.ErrNotFound, "kafka: topic %q was deleted: %w", topic, err)
+	case invalid(err), errors.Is(err, kerr.TopicAuthorizationFailed), errors.Is(err, kerr.ClusterAuthorizationFailed),
+		errors.Is(err, kerr.InvalidTopicException), errors.Is(err, kerr.PolicyViolation):
+		return driver.Errorf(driver.ErrRejected, "kafka: topic %q refused the message: %w", topic, err)
+	}
+	return fmt.Errorf("kafka: topic %q did not confirm the message: %w", topic, err)
+}
+
+// replyLosses counts produce requests that went unanswered.
+type replyLosses struct{ atomic.Int64 }
+
+func (l *replyLosses) OnBrokerE2E(_ kgo.BrokerMetadata, key int16, e2e kgo.BrokerE2E) {
+	if key == kmsg.Produce.Int16() && e2e.Err() != nil {
+		l.Add(1)
+	}
+}

@@ -1,0 +1,227 @@
+package kafka
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/ferry/ferry/broker/driver"
+)
+
+const (
+	defaultReplicas     = 3
+	defaultMessageBytes = 1<<20 + 12 // the broker's message.max.bytes
+	// copyMessageBytes is the limit of topics that receive copies of another's
+	// messages, which may have been at its limit, or compressed to fit it.
+	copyMessageBytes = 8 << 20
+	// privateRetention is the least that a group's own topics keep a message.
+	privateRetention = 30 * 24 * time.Hour
+)
+
+// topic is what the cluster last said about one.
+type topic struct {
+	name       string
+	id         [16]byte
+	partitions int
+	leaderless []int32
+	err        error // why it cannot be used, such as not existing
+}
+
+func (t topic) missing() bool { return errors.Is(t.err, kerr.UnknownTopicOrPartition) }
+
+// absent also holds for a topic that the principal may not see.
+func (t topic) absent() bool {
+	return t.missing() || errors.Is(t.err, kerr.TopicAuthorizationFailed)
+}
+
+// describe asks the cluster about topics, past any cache, and creates none.
+func (d *Driver) describe(ctx context.Context, names ...string) ([]topic, error) {
+	req := kmsg.NewPtrMetadataRequest()
+	topics := make([]topic, len(names))
+	for i, name := range names {
+		req.Topics = append(req.Topics, kmsg.MetadataRequestTopic{Topic: &name})
+		topics[i] = topic{name: name, err: kerr.UnknownTopicOrPartition}
+	}
+	resp, err := req.RequestWith(ctx, d.client)
+	if err != nil {
+		return nil, err
+	}
+	for _, answer := range resp.Topics {
+		if answer.Topic == nil || !slices.Contains(names, *answer.Topic) {
+			continue
+		}
+		t := topic{name: *answer.Topic, id: answer.TopicID, partitions: len(answer.Partitions), err: kerr.ErrorForCode(answer.ErrorCode)}
+		for _, p := range answer.Partitions {
+			if p.Leader < 0 {
+				t.leaderless = append(t.leaderless, p.Partition)
+			}
+		}
+		topics[slices.Index(names, t.name)] = t
+		d.remember(t)
+	}
+	return topics, nil
+}
+
+// remember keeps a description, and says so if the topic has grown.
+func (d *Driver) remember(t topic) {
+	d.mu.Lock()
+	before := d.topics[t.name]
+	switch {
+	case errors.Is(t.err, kerr.TopicAuthorizationFailed):
+		delete(d.topics, t.name) // asking again would fill the broker's audit log
+	case t.err == nil && t.id == before.id && t.partitions < before.partitions: // from a broker that lags
+	case t.err == nil || t.missing():
+		d.topics[t.name] = t
+	}
+	d.mu.Unlock()
+	if t.id == before.id && before.partitions > 0 && t.partitions > before.partitions {
+		d.cfg.Logger.Warn(partitionsAdded, "topic", t.name, "before", before.partitions, "now", t.partitions)
+		d.client.ForceMetadataRefresh()
+	}
+}
+
+const partitionsAdded = "kafka: partitions were added, which moves keys: a key's new messages may overtake its older ones until each group has caught up"
+
+func (d *Driver) lastSeen(name string) (topic, bool) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	t, seen := d.topics[name]
+	return t, seen
+}
+
+// watchTopics keeps the description of every topic in use fresh.
+func (d *Driver) watchTopics(ctx context.Context) {
+	for sleep(ctx, d.cfg.Refresh) {
+		d.mu.Lock()
+		names := slices.Collect(maps.Keys(d.topics))
+		d.mu.Unlock()
+		if len(names) == 0 {
+			continue // an empty request would describe the whole cluster
+		}
+		if _, err := d.describe(ctx, names...); err != nil && ctx.Err() == nil {
+			d.cfg.Logger.Debug("kafka: refreshing topics failed", "error", err)
+		}
+	}
+}
+
+// shape is how to create a topic.
+type shape struct {
+	partitions int
+	settings   map[string]string
+}
+
+func (c TopicConfig) shape(deadLetters bool) shape {
+	if deadLetters {
+		return c.copyShape(Forever)
+	}
+	settings := map[string]string{}
+	if c.Retention != 0 {
+		settings["retention.ms"] = retentionMillis(c.Retention)
+	}
+	if c.Compact {
+		settings["cleanup.policy"] = "compact"
+	}
+	if c.MaxMessageBytes != 0 {
+		settings["max.message.bytes"] = strconv.Itoa(c.MaxMessageBytes)
+	}
+	maps.Copy(settings, c.Settings)
+	return shape{c.Partitions, settings}
+}
+
+// copyShape is for dead-letter and private topics. It spells out every setting
+// by which a cluster's defaults could drop a message early.
+func (c TopicConfig) copyShape(retention time.Duration) shape {
+	return shape{1, map[string]string{
+		"cleanup.policy":    "delete",
+		"retention.ms":      retentionMillis(retention),
+		"retention.bytes":   "-1",
+		"max.message.bytes": strconv.Itoa(max(copyMessageBytes, c.MaxMessageBytes+64<<10)),
+	}}
+}
+
+func retentionMillis(d time.Duration) string {
+	if d == Forever {
+		return "-1"
+	}
+	return strconv.FormatInt(d.Milliseconds(), 10)
+}
+
+// require returns a topic that must exist, creating it first if that is allowed.
+func (d *Driver) require(ctx context.Context, name string, create bool, s shape) (topic, error) {
+	topics, err := d.provide(ctx, []string{name}, create, s)
+	if err != nil {
+		return topic{}, err
+	}
+	switch t := topics[0]; {
+	case t.missing():
+		return t, driver.Errorf(driver.ErrNotFound, "kafka: topic %q does not exist: create it, or set Provision", name)
+	case t.err != nil:
+		return t, fmt.Errorf("kafka: topic %q: check the principal's ACLs: %w", name, t.err)
+	default:
+		return t, nil
+	}
+}
+
+// provide describes topics, creating the missing ones if that is allowed. Each
+// topic returned is usable or absent.
+func (d *Driver) provide(ctx context.Context, names []string, create bool, s shape) (topics []topic, err error) {
+	err = settle(ctx, func() error {
+		if topics, err = d.describe(ctx, names...); err != nil {
+			return err
+		}
+		var missing []string
+		for _, t := range topics {
+			if t.missing() && create {
+				missing = append(missing, t.name)
+			} else if t.err != nil && !t.absent() {
+				return t.err
+			}
+		}
+		if len(missing) == 0 {
+			return nil
+		}
+		if err := d.create(ctx, missing, s); err != nil {
+			return err
+		}
+		return kerr.UnknownTopicOrPartition // until the brokers have heard of them
+	})
+	if err != nil {
+		return nil, failed(fmt.Sprintf("preparing topic %q", names[0]), err)
+	}
+	return topics, nil
+}
+
+// create makes topics, with fewer than the default replicas only if the cluster
+// refuses that many. Losing a race to create one is no error.
+func (d *Driver) create(ctx context.Context, names []string, s shape) error {
+	c := d.cfg.Topics
+	for replicas := cmp.Or(c.Replicas, defaultReplicas); ; replicas-- {
+		settings := map[string]*string{}
+		if c.MinInSync > 0 || replicas >= defaultReplicas {
+			settings["min.insync.replicas"] = new(strconv.Itoa(cmp.Or(c.MinInSync, 2)))
+		}
+		for name, value := range s.settings {
+			settings[name] = &value
+		}
+		answers, err := d.admin.CreateTopics(ctx, int32(s.partitions), int16(replicas), settings, names...)
+		for _, answer := range answers {
+			switch {
+			case answer.Err == nil:
+				d.cfg.Logger.Info("kafka: created a topic", "topic", answer.Topic, "partitions", s.partitions, "replicas", replicas)
+			case !errors.Is(answer.Err, kerr.TopicAlreadyExists):
+				err = fmt.Errorf("creating %q: %w %s", answer.Topic, answer.Err, answer.ErrMessage)
+			}
+		}
+		if !errors.Is(err, kerr.InvalidReplicationFactor) || c.Replicas != 0 || replicas <= max(1, c.MinInSync) {
+			return err
+		}
+	}
+}

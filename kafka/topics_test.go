@@ -1,0 +1,105 @@
+package kafka_test
+
+import (
+	"errors"
+	"testing"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kfake"
+
+	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/kafka"
+)
+
+func (c *cluster) expectTopic(name string, partitions, replicas int, settings map[string]string) {
+	c.t.Helper()
+	topics, err := c.admin.ListTopics(c.ctx, name)
+	check(c.t, err)
+	if got := topics[name].Partitions; len(got) != partitions || got.NumReplicas() != replicas {
+		c.t.Errorf("%s has %d partitions of %d replicas", name, len(got), got.NumReplicas())
+	}
+	configs, err := c.admin.DescribeTopicConfigs(c.ctx, name)
+	check(c.t, err)
+	got := map[string]string{}
+	for _, setting := range configs[0].Configs {
+		got[setting.Key] = setting.MaybeValue()
+	}
+	for key, want := range settings {
+		if got[key] != want {
+			c.t.Errorf("%s has %s=%s, want %s", name, key, got[key], want)
+		}
+	}
+}
+
+func TestProvisioningAppliesSettingsToNewTopicsOnly(t *testing.T) {
+	c := shared(t)
+	d := c.driver(kafka.Config{Compression: "zstd", Topics: kafka.TopicConfig{
+		Partitions: 2, Retention: time.Hour, Compact: true, MaxMessageBytes: 5000, Settings: map[string]string{"segment.ms": "600000"},
+	}})
+	spec := c.spec()
+	spec.Create = true
+	c.group(d, spec)
+	_, err := d.Topic(c.ctx, driver.TopicSpec{Name: c.topic + ".dlq", Create: true, DeadLetters: true})
+	check(t, err)
+	_, err = c.driver(kafka.Config{Topics: kafka.TopicConfig{Partitions: 5, Retention: kafka.Forever}}).Topic(c.ctx, driver.TopicSpec{Name: c.topic, Create: true})
+	check(t, err)
+
+	c.expectTopic(c.topic, 2, 1, map[string]string{
+		"retention.ms": "3600000", "cleanup.policy": "compact", "max.message.bytes": "5000", "segment.ms": "600000", "min.insync.replicas": "1",
+	})
+	c.expectTopic(c.topic+".dlq", 1, 1, map[string]string{"retention.ms": "-1", "cleanup.policy": "delete", "max.message.bytes": "8388608"})
+	c.expectTopic(c.topic+".g.ferry1.redrive", 1, 1, map[string]string{"retention.ms": "2592000000", "cleanup.policy": "delete"})
+
+	check(t, c.send(c.ctx, c.sender(d), string(make([]byte, 4000))))
+	const zstd = 4
+	if got := c.read(c.topic, 1)[0].Attrs.CompressionType(); got != zstd {
+		t.Errorf("the compression type is %d", got)
+	}
+}
+
+func TestThreeBrokersGiveThreeReplicas(t *testing.T) {
+	c, _ := fake(t, kfake.NumBrokers(3))
+	_, err := c.driver(kafka.Config{}).Topic(c.ctx, driver.TopicSpec{Name: c.topic, Create: true})
+	check(t, err)
+	c.expectTopic(c.topic, 1, 3, map[string]string{"min.insync.replicas": "2"})
+}
+
+func TestReplicasThatWereAskedForAreNeverLowered(t *testing.T) {
+	c := shared(t)
+	for _, topics := range []kafka.TopicConfig{{Replicas: 3}, {MinInSync: 2}} {
+		_, err := c.driver(kafka.Config{Topics: topics}).Topic(c.ctx, driver.TopicSpec{Name: c.topic, Create: true})
+		if !errors.Is(err, kerr.InvalidReplicationFactor) {
+			t.Errorf("%+v on one broker gave %v", topics, err)
+		}
+	}
+}
+
+func TestMissingTopicIsNamedAndNotCreated(t *testing.T) {
+	c, _ := fake(t, kfake.AllowAutoTopicCreation())
+	d := c.driver(kafka.Config{})
+	_, sending := d.Topic(c.ctx, driver.TopicSpec{Name: c.topic})
+	_, reading := d.Group(c.ctx, c.spec())
+	for _, err := range []error{sending, reading} {
+		mentions(t, err, c.topic)
+		mentions(t, err, "Provision")
+		if !errors.Is(err, driver.ErrNotFound) {
+			t.Errorf("%v is not ErrNotFound", err)
+		}
+	}
+	if topics, err := c.admin.ListTopics(c.ctx); err != nil || len(topics) > 0 {
+		t.Errorf("the cluster has %v (%v)", topics.Names(), err)
+	}
+}
+
+func TestNamesThatKafkaForbidsAreRefused(t *testing.T) {
+	c := shared(t)
+	d := c.driver(kafka.Config{})
+	c.createTopic(c.topic+".a", 1)
+	for _, name := range []string{"..", c.topic + "_a"} {
+		_, err := d.Topic(c.ctx, driver.TopicSpec{Name: name, Create: true})
+		if mentions(t, err, name); !errors.Is(err, kerr.InvalidTopicException) {
+			t.Errorf("%s: %v", name, err)
+		}
+	}
+}

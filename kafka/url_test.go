@@ -1,0 +1,72 @@
+package kafka
+
+import (
+	"context"
+	"net"
+	"reflect"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kgo"
+)
+
+func TestURLFillsConfig(t *testing.T) {
+	got, err := parseURL("kafka://a,b:9093?compression=zstd&lease=10s&refresh=5s&fetch_bytes=4096&commit_metadata_bytes=1024" +
+		"&partitions=12&replicas=5&min_isr=3&retention=forever&compact=true&max_message_bytes=2048")
+	want := Config{
+		Brokers: []string{"a:9092", "b:9093"}, Compression: "zstd", Lease: 10 * time.Second, Refresh: 5 * time.Second,
+		FetchBytes: 4096, CommitMetadataBytes: 1024,
+		Topics: TopicConfig{Partitions: 12, Replicas: 5, MinInSync: 3, Retention: Forever, Compact: true, MaxMessageBytes: 2048},
+	}
+	if err != nil || !reflect.DeepEqual(got, want) {
+		t.Errorf("got %+v, %v", got, err)
+	}
+}
+
+func TestBadURLsAreExplainedWithoutThePassword(t *testing.T) {
+	for rest, want := range map[string]string{
+		"?partition=3":               "partition",
+		"?partitions=many":           "partitions",
+		"?compression=brotli":        "zstd",
+		"?sasl=gssapi":               "scram-sha-512",
+		"?token_file=/run/token":     "sasl=oauthbearer",
+		"?lease=10ms":                "Lease",
+		"?retention=week":            "retention",
+		"?replicas=2&min_isr=3":      "Replicas",
+		"?commit_metadata_bytes=9":   "commit_metadata_bytes",
+		"?fetch_bytes=9999999999999": "fetch_bytes",
+		"/orders":                    "path",
+	} {
+		cfg, err := parseURL("kafka://user:hunter2@host" + rest)
+		if err == nil {
+			_, err = cfg.resolved()
+		}
+		if err == nil || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "hunter2") {
+			t.Errorf("%s: got %v, want it to mention %q", rest, err, want)
+		}
+	}
+	for _, url := range []string{"kafka://user@host", "kafka://host?sasl=plain", "kafka://host?sasl=oauthbearer"} {
+		if _, err := parseURL(url); err == nil || !strings.Contains(err.Error(), "password") {
+			t.Errorf("%s: got %v", url, err)
+		}
+	}
+}
+
+func TestOptionsThatBreakAGuaranteeAreRefused(t *testing.T) {
+	for name, opts := range map[string][]kgo.Opt{
+		"DisableIdempotentWrite": {kgo.DisableIdempotentWrite(), kgo.RequiredAcks(kgo.LeaderAck())},
+		"acks=all":               {kgo.RequiredAcks(kgo.LeaderAck())},
+		"TransactionalID":        {kgo.TransactionalID("t")},
+		"ManualFlushing":         {kgo.ManualFlushing()},
+		"InstanceID":             {kgo.InstanceID("i")},
+		"ConsumerGroup":          {kgo.ConsumerGroup("g")},
+	} {
+		_, err := New(t.Context(), Config{Brokers: []string{"broker.invalid:9092"}, Options: append(opts, kgo.Dialer(neverDial))})
+		if err == nil || !strings.Contains(err.Error(), name) {
+			t.Errorf("%s: got %v", name, err)
+		}
+	}
+}
+
+func neverDial(context.Context, string, string) (net.Conn, error) { return nil, net.ErrClosed }
