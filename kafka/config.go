@@ -39,6 +39,9 @@ type Config struct {
 
 	// Topics shapes the topics that Ferry creates.
 	Topics TopicConfig
+	// TopicNames maps a topic's name in Ferry to its name in Kafka, for the few
+	// that Ferry cannot spell, such as "db..changes". Others keep their names.
+	TopicNames map[string]string
 
 	// Lease is how long a silent member keeps its partitions
 	// (session.timeout.ms). The default is 30s; brokers refuse less than 6s
@@ -112,7 +115,7 @@ func (c Config) resolved() (Config, error) {
 	c.CommitMetadataBytes = cmp.Or(c.CommitMetadataBytes, defaultMetadataBytes)
 	c.Logger = cmp.Or(c.Logger, slog.Default())
 	c.Topics.Partitions = cmp.Or(c.Topics.Partitions, 6)
-	c.Topics.Settings = maps.Clone(c.Topics.Settings)
+	c.Topics.Settings, c.TopicNames = maps.Clone(c.Topics.Settings), maps.Clone(c.TopicNames)
 
 	_, knownCodec := codecs[c.Compression]
 	t := c.Topics

@@ -26,7 +26,7 @@ func (groupIDOption) System() string { return system }
 // group is a consumer group on one topic and on its own private topics.
 type group struct {
 	d       *Driver
-	spec    driver.GroupSpec
+	spec    driver.GroupSpec // with Kafka's name for the topic
 	id      string
 	private []string // whether or not they exist
 	// ghost is an earlier member of ours that could not say goodbye. The broker
@@ -36,6 +36,7 @@ type group struct {
 
 // Group implements driver.Driver.
 func (d *Driver) Group(ctx context.Context, spec driver.GroupSpec) (driver.Group, error) {
+	spec.Topic = d.topicName(spec.Topic)
 	g := &group{d: d, spec: spec}
 	g.spec.Logger = cmp.Or(spec.Logger, d.cfg.Logger)
 	for _, option := range spec.Options {

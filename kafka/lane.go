@@ -107,8 +107,7 @@ func (it *item) fill(r *kgo.Record) {
 	it.Body = bytes.Clone(r.Value)
 	it.Position = driver.Position{Partition: int(r.Partition), Offset: r.Offset, Stored: r.Timestamp}
 	it.Receipt.Seq = r.Offset
-	it.size, it.epoch, it.marker = size+len(r.Value), r.LeaderEpoch, r.Attrs.IsControl()
-	it.size += recordOverhead
+	it.size, it.epoch, it.marker = size+len(r.Value)+recordOverhead, r.LeaderEpoch, r.Attrs.IsControl()
 }
 
 // pause needs mu.

@@ -1,6 +1,7 @@
 package kafka
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"fmt"
 	"strings"
@@ -13,6 +14,8 @@ var (
 	tiers     = []time.Duration{5 * time.Second, time.Minute, 15 * time.Minute}
 	tierNames = []string{"wait-5s", "wait-1m", "wait-15m"}
 )
+
+func (d *Driver) topicName(name string) string { return cmp.Or(d.cfg.TopicNames[name], name) }
 
 // groupID is the consumer group of one Ferry group. Kafka's groups span topics,
 // so without the topic in it, two subscriptions of one name would rebalance

@@ -23,6 +23,7 @@ import (
 
 // Topic implements driver.Driver.
 func (d *Driver) Topic(ctx context.Context, spec driver.TopicSpec) (driver.Sender, error) {
+	spec.Name = d.topicName(spec.Name)
 	if _, err := d.require(ctx, spec.Name, spec.Create, d.cfg.Topics.shape(spec.DeadLetters)); err != nil {
 		return nil, err
 	}
@@ -31,7 +32,7 @@ func (d *Driver) Topic(ctx context.Context, spec driver.TopicSpec) (driver.Sende
 
 // Private implements driver.Driver.
 func (d *Driver) Private(ctx context.Context, spec driver.GroupSpec) (driver.Sender, error) {
-	names := privateTopics(spec.Topic, spec.Name)
+	names := privateTopics(d.topicName(spec.Topic), spec.Name)
 	topics, err := d.provide(ctx, names, false, shape{})
 	if err != nil {
 		return nil, err

@@ -8,6 +8,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kfake"
 
+	"github.com/ferry/ferry/broker"
 	"github.com/ferry/ferry/broker/driver"
 	"github.com/ferry/ferry/kafka"
 )
@@ -92,14 +93,19 @@ func TestMissingTopicIsNamedAndNotCreated(t *testing.T) {
 	}
 }
 
-func TestNamesThatKafkaForbidsAreRefused(t *testing.T) {
+func TestNameThatKafkaTakesForAnotherIsRefused(t *testing.T) {
 	c := shared(t)
-	d := c.driver(kafka.Config{})
 	c.createTopic(c.topic+".a", 1)
-	for _, name := range []string{"..", c.topic + "_a"} {
-		_, err := d.Topic(c.ctx, driver.TopicSpec{Name: name, Create: true})
-		if mentions(t, err, name); !errors.Is(err, kerr.InvalidTopicException) {
-			t.Errorf("%s: %v", name, err)
-		}
+	_, err := c.driver(kafka.Config{}).Topic(c.ctx, driver.TopicSpec{Name: c.topic + "_a", Create: true})
+	if mentions(t, err, c.topic+"_a"); !errors.Is(err, kerr.InvalidTopicException) {
+		t.Errorf("got %v", err)
 	}
+}
+
+func TestTopicThatFerryCannotSpellIsReachedByAnotherName(t *testing.T) {
+	c := shared(t)
+	foreign := c.topic + "..changes"
+	c.createTopic(foreign, 1)
+	c.roundTrip(c.bus(kafka.Config{TopicNames: map[string]string{c.topic: foreign}}, broker.Config{Provision: true}))
+	c.read(foreign, 1)
 }
