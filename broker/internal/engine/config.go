@@ -110,10 +110,8 @@ func ToTopic(topics *send.Topics, spec driver.TopicSpec, layout *wire.Layout) fu
 		}
 		for {
 			record := layout.ForDeadLetter(m.Raw, &m.Received, &f)
-			if err := p.Check(&record, 0); err == nil {
+			if p.Check(&record, 0) == nil || !f.Shrink() {
 				return p.PublishOne(ctx, &record)
-			} else if !f.Shrink() {
-				return err
 			}
 		}
 	}

@@ -30,12 +30,7 @@ func (s *scheduler) toDeadLetter(m Message, f wire.Failure, cause error) *handOf
 func (s *scheduler) toPrivate(m *Message, state wire.Retry, delay time.Duration) *handOff {
 	record := s.cfg.Layout.ForRetry(m.Raw, &m.Received, state)
 	record.Delay = delay
-	return &handOff{due: state.Due, write: func(ctx context.Context) error {
-		if err := s.cfg.Private.Check(&record, 0); err != nil {
-			return err
-		}
-		return s.cfg.Private.PublishOne(ctx, &record)
-	}}
+	return &handOff{due: state.Due, write: func(ctx context.Context) error { return s.cfg.Private.PublishOne(ctx, &record) }}
 }
 
 // startHandOff counts as work in the lane, whose drain waits for it. The lock is held.

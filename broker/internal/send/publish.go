@@ -57,11 +57,11 @@ func (p *Pipeline) Publish(ctx context.Context, n int, build func(i int, r *driv
 	}
 }
 
-// PublishOne is Publish for a record that has passed Check.
+// PublishOne checks and sends a copy of another record, which may use all the room there is.
 func (p *Pipeline) PublishOne(ctx context.Context, record *driver.Record) error {
 	errs := p.Publish(ctx, 1, func(_ int, r *driver.Record) error {
 		*r = *record
-		return nil
+		return p.Check(r, 0)
 	})
 	if errs != nil {
 		return errs[0]

@@ -1,0 +1,137 @@
+// Package conformance proves that a driver gives Ferry's guarantees, G1 to G12.
+// Every driver in this module passes it, and so should yours:
+//
+//	func TestConformance(t *testing.T) {
+//		conformance.Run(t, conformance.Harness{Open: open, Partitioned: partitioned, Restartable: restartable, Lease: 2 * time.Second})
+//	}
+//
+// A case is skipped only for what the driver's Abilities or the harness's Gaps
+// say, and each skip gives its reason.
+package conformance
+
+import (
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/ferry/ferry/broker/driver"
+)
+
+// Harness connects the suite to a broker. Cases run in parallel, each with
+// topics and groups of its own. Give topics at least three shards or partitions.
+type Harness struct {
+	// Open makes a new connection to the same broker. The suite closes it.
+	Open func(t *testing.T) driver.Driver
+	// Partitioned makes a connection to that broker, and a switch that makes its
+	// network swallow everything. A Local driver needs none.
+	Partitioned func(t *testing.T) (d driver.Driver, cut func(on bool))
+	// Restartable makes a broker for one case. stop kills it, and start brings it
+	// back with its data. A Local driver needs none.
+	Restartable func(t *testing.T) (open func(*testing.T) driver.Driver, stop, start func())
+	// Lease is how long a silent member keeps its messages. Keep it to a few seconds.
+	Lease time.Duration
+	// MaxMessages scales the large cases down, for a slow emulator. Zero is no cap.
+	MaxMessages int
+	// OneGroup says that the topology has one group for each topic, as a bare queue does.
+	OneGroup bool
+	// Gaps maps a case's name to the reason why a stand-in or emulator cannot pass it.
+	Gaps map[string]string
+}
+
+// A need is what a case asks of the driver or topology.
+type need uint8
+
+const (
+	durable need = 1 << iota
+	groups
+	network
+	history
+	atMostOnce
+)
+
+type testCase struct {
+	name  string
+	needs need
+	run   func(*env)
+}
+
+// The slowest come first, so that the rest fill in around them.
+var cases = []testCase{
+	{"G10/BrokerRestart", network, brokerRestart},
+	{"G11/RollingRestarts", durable, rollingRestarts},
+	{"G7/LostOwnershipCancels", durable | network, lostOwnershipCancels},
+	{"G10/NetworkPartition", network, networkPartition},
+	{"G7/HeldPastTheLease", durable, heldPastTheLease},
+	{"G5/UnorderedRetrySurvivesRestart", durable, unorderedRetrySurvivesRestart},
+	{"G6/Redrive", durable, redrive},
+	{"G6/RedriveFromSharedTopic", durable, redriveFromSharedTopic},
+	{"G3/MembersJoinAndLeave", durable, membersJoinAndLeave},
+	{"G12/BacklogStaysInTheBroker", durable, backlogStaysInTheBroker},
+	{"G1/ConfirmedIsDelivered", 0, confirmedIsDelivered},
+	{"G1/PartialBatch", 0, partialBatch},
+	{"G1/CancellingHarmsNoOther", 0, cancellingHarmsNoOther},
+	{"G1/MissingTopic", durable, missingTopic},
+	{"G2/EveryGroupGetsEveryMessage", groups, everyGroupGetsEveryMessage},
+	{"G2/SuccessCoversNoFailure", durable, successCoversNoFailure},
+	{"G2/UnorderedMembersShare", durable, unorderedMembersShare},
+	{"G2/StartPositions", durable | groups, startPositions},
+	{"G2/NewGroupReadsHistory", durable | history, newGroupReadsHistory},
+	{"G2/FilterByRoute", 0, filterByRoute},
+	{"G2/DelayAndExpiry", durable, delayAndExpiry},
+	{"G2/AtMostOnce", atMostOnce, atMostOnceRepeatsNothing},
+	{"G3/RetryHoldsBackOnlyItsKey", durable, retryHoldsBackOnlyItsKey},
+	{"G4/ConcurrencyBeyondPartitions", 0, concurrencyBeyondPartitions},
+	{"G4/JoinDuringBackoff", durable, joinDuringBackoff},
+	{"G5/BoundedRetries", durable, boundedRetries},
+	{"G6/DeadLetterWaitsIntact", durable, deadLetterWaitsIntact},
+	{"G6/DeadLetterRefused", durable, deadLetterRefused},
+	{"G6/MissingDeadLetterTopic", durable, missingDeadLetterTopic},
+	{"G8/RoundTrip", 0, roundTrip},
+	{"G8/NamesStayApart", 0, namesStayApart},
+	{"G9/ForeignMessage", durable, foreignMessage},
+	{"G11/DrainLetsHandlersFinish", durable, drainLetsHandlersFinish},
+	{"G11/DrainTimeout", durable, drainTimeout},
+}
+
+// Run runs every case as a parallel subtest.
+func Run(t *testing.T, h Harness) {
+	t.Helper()
+	if h.Open == nil {
+		t.Fatal("conformance: Harness.Open is required")
+	}
+	for name := range h.Gaps {
+		if !slices.ContainsFunc(cases, func(c testCase) bool { return c.name == name }) {
+			t.Fatalf("conformance: Harness.Gaps lists %q, which is not a case", name)
+		}
+	}
+	probe := h.Open(t)
+	abilities := probe.Abilities()
+	t.Cleanup(func() { closeDriver(t, probe) })
+	for _, c := range cases {
+		t.Run(c.name, func(t *testing.T) {
+			if reason := h.skip(c, abilities); reason != "" {
+				t.Skip(reason)
+			}
+			t.Parallel()
+			c.run(newEnv(t, h, abilities))
+		})
+	}
+}
+
+func (h *Harness) skip(c testCase, a driver.Abilities) string {
+	switch {
+	case c.needs&durable != 0 && !a.Durable:
+		return "the driver is not Durable"
+	case c.needs&network != 0 && a.Local:
+		return "the driver is Local"
+	case c.needs&history != 0 && !a.History:
+		return "the driver has no History"
+	case c.needs&atMostOnce != 0 && !a.AtMostOnce:
+		return "the driver has no AtMostOnce"
+	case c.needs&groups != 0 && h.OneGroup:
+		return "the topology has one group"
+	case h.Gaps[c.name] != "":
+		return "a gap of the stand-in: " + h.Gaps[c.name]
+	}
+	return ""
+}

@@ -1,0 +1,129 @@
+package conformance
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	"github.com/ferry/ferry/broker"
+)
+
+func (e *env) partitioned() (*node, func(on bool)) {
+	e.Helper()
+	if e.h.Partitioned == nil {
+		e.Fatal("conformance: set Harness.Partitioned, or list this case in Gaps")
+	}
+	d, cut := e.h.Partitioned(e.T)
+	n := e.nodeOn(d, e.config())
+	e.Cleanup(func() { cut(false) })
+	return n, cut
+}
+
+// A member cut off from the broker has its handler cancelled, and another carries on in order.
+func lostOwnershipCancels(e *env) {
+	l := e.ledger()
+	l.faulty = true
+	zombie, cut := e.partitioned()
+	started, cancelled := newGate(), make(chan error, 1)
+	s := e.subscription()
+	s.Timeout = 2 * patience
+	zombie.subscribe(s, l.handler(func(ctx context.Context, _ *broker.Message) error {
+		if started.isOpen() {
+			return nil
+		}
+		started.open()
+		<-ctx.Done()
+		cancelled <- ctx.Err()
+		return ctx.Err()
+	})).run()
+	heir := e.node()
+	heir.publish(l.next("held"), l.next("held"))
+	receive(e, "the first handler", started.opened)
+	cut(true)
+	heir.publish(l.batch(24, 12)...) // the zombie's open fetches may swallow these
+	heir.subscribe(s, l.handler(nil)).run()
+	heir.publish(l.batch(24, 12)...)
+	l.awaitAll()
+	receive(e, "G7: the handler to be cancelled", cancelled)
+
+	cut(false)
+	heir.publish(l.batch(24, 12)...)
+	zombie.awaitHealth(true)
+	_ = heir.halt()
+	l.flush(e.node())
+}
+
+func networkPartition(e *env) {
+	n, cut := e.partitioned()
+	outage(e, n, func() { cut(true) }, func() { cut(false) })
+}
+
+func brokerRestart(e *env) {
+	if e.h.Restartable == nil {
+		e.Fatal("conformance: set Harness.Restartable, or list this case in Gaps")
+	}
+	open, stop, start := e.h.Restartable(e.T)
+	outage(e, e.nodeOn(open(e.T), e.config()), stop, start)
+}
+
+// outage takes one process through a fault, with work in hand. Calls end on time
+// with a true answer, health shows the fault, and traffic resumes with nothing lost.
+func outage(e *env, n *node, fail, mend func()) {
+	const keys = 10
+	l, hold := e.ledger(), newGate()
+	defer hold.open()
+	l.faulty = true
+	var probes sync.Map
+	traffic := l.handler(func(ctx context.Context, m *broker.Message) error {
+		if number(m) > 1 {
+			return hold.wait(ctx)
+		}
+		return nil
+	})
+	s := e.subscription()
+	s.Timeout = 2 * patience
+	n.subscribe(s, func(ctx context.Context, m *broker.Message) error {
+		if m.Type == "probe" {
+			probes.Store(m.ID, true)
+			return nil
+		}
+		return traffic(ctx, m)
+	}).run()
+	n.publish(l.batch(keys, keys)...)
+	l.awaitAll()
+	if e.abilities.Durable {
+		n.publish(l.batch(4*keys, keys)...)
+	}
+	n.awaitHealth(true)
+
+	fail()
+	hold.open() // these finish, but cannot be acknowledged
+	ctx, cancel := context.WithTimeout(e.Context(), 500*time.Millisecond)
+	defer cancel()
+	results := make(chan error, 1)
+	go func() { results <- n.Publish(ctx, e.topic, &broker.Message{ID: "during", Type: "probe", Key: "key-0"}) }()
+	during := receive(e, "G1: a publish to end at its deadline", results)
+	if !errors.Is(during, broker.ErrRejected) && !errors.Is(during, broker.ErrUnknown) {
+		e.Errorf("G1: a publish that the broker could not confirm gave %v", during)
+	}
+	n.awaitHealth(false)
+
+	mend()
+	e.await("G10: traffic to resume", func() bool {
+		_, arrived := probes.Load("after")
+		if !arrived {
+			_ = n.Publish(e.Context(), e.topic, &broker.Message{ID: "after", Type: "probe", Key: "key-0"})
+			time.Sleep(250 * time.Millisecond)
+		}
+		return arrived
+	})
+	n.awaitHealth(true)
+	for _, m := range l.batch(2*keys, keys) {
+		e.await("G10: a publish to be confirmed", func() bool { return n.Publish(e.Context(), e.topic, m) == nil })
+	}
+	l.awaitAll()
+	if _, arrived := probes.Load("during"); arrived && errors.Is(during, broker.ErrRejected) {
+		e.Errorf("G1: a message was delivered after: %v", during)
+	}
+}
