@@ -2,6 +2,7 @@ package broker
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"github.com/ferry/ferry/broker/internal/engine"
@@ -62,7 +63,12 @@ type Policy struct {
 	// Park, if set, stores dead letters in place of that topic. It gets the
 	// message as it arrived, and is called again until it returns nil.
 	Park func(ctx context.Context, m *Message, f Failure) error
+
+	refusal error
 }
+
+// Refuse makes Subscribe fail, for a middleware that cannot work as configured.
+func (p *Policy) Refuse(reason error) { p.refusal = errors.Join(p.refusal, reason) }
 
 // Action is what becomes of a message that has failed for good.
 type Action uint8

@@ -124,6 +124,8 @@ func (b *Bus) policy(s *Subscription, middleware []Middleware) (Policy, error) {
 	}
 	p.DeadLetterTopic = cmp.Or(p.DeadLetterTopic, defaults.DeadLetterTopic)
 	switch {
+	case p.refusal != nil:
+		return p, p.refusal
 	case p.MaxAttempts < 1:
 		return p, fmt.Errorf("its MaxAttempts is %d: use 1 or more", p.MaxAttempts)
 	case p.Exhausted > ActionPause:

@@ -10,7 +10,6 @@ package memory
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"sync"
 
@@ -141,22 +140,6 @@ func (d *Driver) Private(_ context.Context, spec driver.GroupSpec) (driver.Sende
 
 // Ping implements driver.Driver.
 func (*Driver) Ping(context.Context) error { return nil }
-
-// WaitIdle waits until every group with a subscription has finished all its
-// messages, delayed ones included.
-func (d *Driver) WaitIdle(ctx context.Context) error {
-	for {
-		changed, busy := d.store.busyGroup()
-		if busy == "" {
-			return nil
-		}
-		select {
-		case <-changed:
-		case <-ctx.Done():
-			return errors.Join(errors.New("memory: "+busy), ctx.Err())
-		}
-	}
-}
 
 // Close implements driver.Driver. Closing a broker's last driver discards its messages.
 func (d *Driver) Close(context.Context) error {

@@ -1,0 +1,127 @@
+package middleware
+
+import (
+	"bytes"
+	"encoding/base64"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/ferry/ferry/broker"
+)
+
+// maxAttributes bounds the work that one event can ask for.
+const maxAttributes = 256
+
+// StructuredCloudEvents is CloudEvents 1.0 in its JSON format. Any body survives:
+// JSON as data, anything else as data_base64. Events in binary mode are read too.
+// Other attributes arrive as headers with the prefix "ce_", as they do from Kafka.
+func StructuredCloudEvents() Layout { return cloudEvents{} }
+
+type cloudEvents struct{}
+
+func (cloudEvents) check() error { return nil }
+
+// optionalAttributes pairs each optional text attribute with its field.
+func optionalAttributes(m *broker.Message) [8]attribute {
+	return [...]attribute{
+		{"datacontenttype", &m.ContentType}, {"dataversion", &m.Version}, {"correlationid", &m.CorrelationID},
+		{"causationid", &m.CausationID}, {"idempotencykey", &m.IdempotencyKey}, {"partitionkey", &m.Key},
+		{"traceparent", new(m.Headers.Get("traceparent"))}, {"tracestate", new(m.Headers.Get("tracestate"))},
+	}
+}
+
+type attribute struct {
+	name  string
+	field *string
+}
+
+func declaresJSON(contentType string) bool {
+	media, _, _ := strings.Cut(strings.ToLower(contentType), ";")
+	media = strings.TrimSpace(media)
+	return media == "" || strings.HasSuffix(media, "/json") || strings.HasSuffix(media, "+json")
+}
+
+func (cloudEvents) wrap(m *broker.Message) error {
+	var d draft
+	d.text("specversion", "1.0")
+	d.required("id", m.ID)
+	d.required("source", m.Source)
+	d.required("type", m.Type)
+	d.time("time", m.Time)
+	d.time("expirytime", m.ExpiresAt)
+	for _, a := range optionalAttributes(m) {
+		d.text(a.name, *a.field)
+	}
+	if declaresJSON(m.ContentType) && isJSON(m.Body) && len(bytes.TrimSpace(m.Body)) == len(m.Body) {
+		d.raw("data", m.Body)
+	} else {
+		d.raw("data_base64", quote(base64.StdEncoding.EncodeToString(m.Body)))
+	}
+	m.Body, m.ContentType = d.appendTo(nil), "application/cloudevents+json"
+	return d.err
+}
+
+func (cloudEvents) unwrap(m *broker.Message) error {
+	// Producers on brokers without headers declare no content type, so only an envelope in the headers means binary mode.
+	if !strings.HasPrefix(strings.ToLower(m.ContentType), "application/cloudevents") && m.Source != "" {
+		return nil
+	}
+	o, err := parseObject(m.Body)
+	if err != nil {
+		return err
+	}
+	if len(o.members) > maxAttributes {
+		return fmt.Errorf("the event has %d attributes, and the limit is %d", len(o.members), maxAttributes)
+	}
+	var version string
+	if o.required("specversion", &version); version != "1.0" && version != "1" {
+		o.fail(`"specversion" is not 1.0`)
+	}
+	o.required("id", &m.ID)
+	o.required("source", &m.Source)
+	o.required("type", &m.Type)
+	o.time("time", &m.Time)
+	o.time("expirytime", &m.ExpiresAt)
+	m.ContentType = ""
+	for _, a := range optionalAttributes(m) {
+		if o.text(a.name, a.field) && strings.HasPrefix(a.name, "trace") && m.Headers.Get(a.name) == "" {
+			m.Headers.Set(a.name, *a.field)
+		}
+		delete(o.members, a.name)
+	}
+	if m.Body, err = eventData(o, m.ContentType); err != nil {
+		return err
+	}
+	for _, name := range []string{"specversion", "id", "source", "type", "time", "expirytime", "data", "data_base64"} {
+		delete(o.members, name)
+	}
+	for _, name := range slices.Sorted(maps.Keys(o.members)) {
+		var value string
+		if json.Unmarshal(o.members[name], &value) != nil {
+			value = string(o.members[name])
+		}
+		m.Headers.Set("ce_"+name, value)
+	}
+	return o.err
+}
+
+func eventData(o *object, contentType string) ([]byte, error) {
+	data, encoded := o.raw("data"), o.raw("data_base64")
+	switch {
+	case encoded != nil && string(encoded) != "null":
+		var body []byte
+		if json.Unmarshal(encoded, &body) != nil || (data != nil && string(data) != "null") {
+			return nil, errors.New(`"data_base64" must be base64, and stand without "data"`)
+		}
+		return body, nil
+	case data != nil && data[0] == '"' && !declaresJSON(contentType):
+		var text string
+		err := json.Unmarshal(data, &text)
+		return []byte(text), err
+	}
+	return data, nil
+}

@@ -1,0 +1,173 @@
+package middleware
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"crypto/sha256"
+	"encoding/binary"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"log/slog"
+	"time"
+
+	"github.com/ferry/ferry/broker"
+)
+
+// ClaimState is a store's answer to Claim.
+type ClaimState uint8
+
+const (
+	// Claimed means that the caller now holds the key.
+	Claimed ClaimState = iota + 1
+	// Busy means that another token holds it.
+	Busy
+	// Done means that it was completed within its TTL.
+	Done
+)
+
+// IdempotencyStore remembers which keys are being handled and which are done.
+// Each method is atomic. Keys and tokens are short and printable. Prove a store
+// with conformance.RunIdempotencyStore.
+type IdempotencyStore interface {
+	// Claim gives a free key to the token until the lease ends. It does not wait.
+	// Claiming again with the same token is Claimed.
+	Claim(ctx context.Context, key, token string, lease time.Duration) (ClaimState, error)
+	// Complete marks the key as done for ttl, even if the token's lease has ended.
+	Complete(ctx context.Context, key, token string, ttl time.Duration) error
+	// Release frees the key if the token still holds it.
+	Release(ctx context.Context, key, token string) error
+}
+
+// IdempotentConfig configures Idempotent. Only Store is required.
+type IdempotentConfig struct {
+	Store IdempotencyStore
+	// TTL is how long a success is remembered. It must exceed the time within
+	// which a duplicate can come. The default is 24h.
+	TTL time.Duration
+	// Key, if set, identifies a message within its topic and group. By default
+	// that is its Type and IdempotencyKey, or without one its Source and ID.
+	Key func(*broker.Message) string
+	// OnDuplicate, if set, is called for each message that is dropped.
+	OnDuplicate func(context.Context, *broker.Message)
+	// Logger is slog.Default if nil.
+	Logger *slog.Logger
+}
+
+const (
+	storeTimeout = 5 * time.Second
+	// inPlaceWait is how long a duplicate keeps its worker while the winner runs.
+	inPlaceWait = time.Second
+)
+
+// Idempotent drops a message that its group has already handled with success. A
+// duplicate that arrives meanwhile waits for the winner, and runs if that fails.
+// While the store is down, messages are deferred.
+//
+// The store and the handler's effect are not one transaction, so a crash between
+// the two repeats the effect. Package inbox closes that gap. List Idempotent after
+// Envelope, which finds the ID.
+func Idempotent(cfg IdempotentConfig) broker.Middleware {
+	cfg.TTL, cfg.Logger = cmp.Or(cfg.TTL, 24*time.Hour), cmp.Or(cfg.Logger, slog.Default())
+	return broker.Middleware{
+		Policy: func(p *broker.Policy) {
+			if cfg.Store == nil || cfg.TTL < 0 {
+				p.Refuse(errors.New("middleware.IdempotentConfig needs a Store, such as NewMemoryStore, and a TTL that is not negative"))
+			}
+		},
+		Handle: func(next broker.Handler) broker.Handler {
+			return func(ctx context.Context, m *broker.Message) error { return cfg.handle(ctx, m, next) }
+		},
+	}
+}
+
+func (cfg *IdempotentConfig) handle(ctx context.Context, m *broker.Message, next broker.Handler) error {
+	key, err := cfg.key(broker.DeliveryFrom(ctx), m)
+	if err != nil {
+		return err
+	}
+	token := rand.Text()
+	switch state, err := cfg.claim(ctx, key, token); {
+	case err != nil:
+		cfg.finish(ctx, key, token, false) // the claim may have gone through
+		return broker.Defer(fmt.Errorf("the idempotency store: %w", err), time.Second)
+	case state == Done:
+		if cfg.OnDuplicate != nil {
+			cfg.OnDuplicate(ctx, m)
+		}
+		return nil
+	case state != Claimed:
+		return broker.Defer(errors.New("a duplicate is still being handled"), inPlaceWait)
+	}
+	succeeded := false
+	defer func() { cfg.finish(ctx, key, token, succeeded) }()
+	err = next(ctx, m)
+	succeeded = err == nil
+	return err
+}
+
+// key hashes a message's identity. Stores keep the result, so the format carries a version.
+func (cfg *IdempotentConfig) key(d broker.Delivery, m *broker.Message) (string, error) {
+	parts := [...]string{d.Group, d.Topic, "id", m.Source, m.ID}
+	switch {
+	case cfg.Key != nil:
+		parts[2], parts[3], parts[4] = "custom", "", cfg.Key(m)
+	case m.IdempotencyKey != "":
+		parts[2], parts[3], parts[4] = "key", m.Type, m.IdempotencyKey
+	}
+	if parts[4] == "" {
+		return "", broker.Permanent(errors.New("middleware.Idempotent cannot tell duplicates of a message with no ID: " +
+			"have its producer set one, or derive it with IdempotentConfig.Key"))
+	}
+	var identity []byte
+	for _, part := range parts {
+		identity = append(binary.AppendUvarint(identity, uint64(len(part))), part...)
+	}
+	sum := sha256.Sum256(identity)
+	return "v1:" + hex.EncodeToString(sum[:]), nil
+}
+
+// claim asks until the key is not busy. Under a deadline it soon gives up, so
+// that waiting holds no worker for long and leaves the handler its time.
+func (cfg *IdempotentConfig) claim(ctx context.Context, key, token string) (ClaimState, error) {
+	deadline, bounded := ctx.Deadline()
+	lease, giveUp := time.Minute, time.Time{}
+	if bounded {
+		lease, giveUp = time.Until(deadline)+time.Second, time.Now().Add(min(inPlaceWait, time.Until(deadline)/10))
+	}
+	for wait := time.Millisecond; ; wait = min(2*wait, 100*time.Millisecond) {
+		state, err := cfg.Store.Claim(ctx, key, token, max(lease, time.Second))
+		if err != nil || state != Busy || (bounded && time.Now().After(giveUp)) {
+			return state, err
+		}
+		select {
+		case <-time.After(wait):
+		case <-ctx.Done():
+			return Busy, nil
+		}
+	}
+}
+
+// finish records the result, even if the handler's context has ended. A success
+// that cannot be recorded still stands, since a retry would repeat it for certain.
+func (cfg *IdempotentConfig) finish(ctx context.Context, key, token string, succeeded bool) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), storeTimeout)
+	defer cancel()
+	if !succeeded {
+		_ = cfg.Store.Release(ctx, key, token) // failing that, the lease runs out
+		return
+	}
+	for {
+		err := cfg.Store.Complete(ctx, key, token, cfg.TTL)
+		if err == nil {
+			return
+		}
+		select {
+		case <-time.After(storeTimeout / 10):
+		case <-ctx.Done():
+			cfg.Logger.Error("ferry: a success was not recorded, so a duplicate of it would be handled", "key", key, "error", err)
+			return
+		}
+	}
+}
