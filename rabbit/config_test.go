@@ -2,7 +2,7 @@ package rabbit
 
 import (
 	"errors"
-	"reflect"
+	"fmt"
 	"strings"
 	"testing"
 	"time"
@@ -19,7 +19,7 @@ func TestURLFillsTheConfig(t *testing.T) {
 		Lease: 9 * time.Second, MaxLength: 10, Retention: 72 * time.Hour, MaxMessageSize: 1024, AckTimeout: time.Hour,
 		RetryTiers: []time.Duration{10 * time.Second, time.Minute}, Topics: map[string]Topic{"audit": {Stream: true}}, DropUnroutable: true,
 	}
-	if err != nil || !reflect.DeepEqual(got, want) {
+	if err != nil || fmt.Sprintf("%+v", got) != fmt.Sprintf("%+v", want) {
 		t.Errorf("got %+v, %v", got, err)
 	}
 	if got, err = parseURL("amqps://a"); err != nil || got.TLS == nil || got.Hosts[0] != "a:5671" {

@@ -104,7 +104,7 @@ func (s *topicSender) Send(ctx context.Context, records []driver.Record) []error
 		t.label(m, r.Key)
 	}
 	errs := s.d.publish(ctx, batch)
-	if slices.Contains(errs, error(errUnroutable)) {
+	if slices.Contains(errs, errUnroutable) {
 		s.explainReturns(ctx, t, batch, errs)
 	}
 	for _, err := range errs {
