@@ -20,6 +20,7 @@ type queueLane struct {
 
 	taken []*amqp.Delivery
 	tags  []uint64
+	acked bool
 }
 
 func (m *member) attachQueue(i int) (*queueLane, error) {
@@ -82,7 +83,7 @@ func (l *queueLane) checkShard(m *amqp.Delivery) {
 }
 
 func (l *queueLane) Ack(_ context.Context, receipts []driver.Receipt) error {
-	l.tags = l.tags[:0]
+	l.tags, l.acked = l.tags[:0], true
 	for _, r := range receipts {
 		l.tags = append(l.tags, uint64(r.Seq))
 	}
@@ -100,7 +101,7 @@ func (l *queueLane) Close(ctx context.Context, _ []driver.Receipt) error {
 		l.m.g.mu.Lock()
 		delete(l.m.g.lanes, l.consumer)
 		l.m.g.mu.Unlock()
-		if len(l.tags) > 0 && l.tenure.Err() == nil {
+		if l.acked && l.tenure.Err() == nil {
 			if l.m.g.spec.Inspect {
 				l.consumer.awaitLull()
 			}

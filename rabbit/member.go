@@ -238,7 +238,7 @@ func (m *member) noteMismatch(err error) {
 	}
 	m.mu.Unlock()
 	if news {
-		m.g.spec.Logger.Error("shard counts differ", "error", err)
+		m.g.spec.Logger.Error("ferry: shard counts differ", "error", err)
 	}
 }
 

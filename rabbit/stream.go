@@ -45,7 +45,7 @@ func (g *group) onStream(s *session, stream string) layout {
 	s.once(g.scope, func() {
 		var start cursor
 		if at := g.spec.Start.Time; !at.IsZero() {
-			start.Since = at.Unix()
+			start.Since = max(at.Unix(), 0)
 		} else if g.spec.Start.Latest {
 			start.Next = s.endOf(stream)
 		}
@@ -82,6 +82,8 @@ func (s *session) endOf(stream string) (end int64) {
 				end = offsetOf(&m) + 1
 			case <-time.After(silence):
 				return nil
+			case <-s.ctx.Done():
+				return s.ctx.Err()
 			}
 		}
 		return cmp.Or(err, error(amqp.ErrClosed))
@@ -163,11 +165,16 @@ func (l *streamLane) keep(ctx context.Context) error {
 	if l.reader, err = l.m.d.consume(l.m.conn, l.m.layout.stream, l.m.layout.prefetch, args, l.lose); err != nil {
 		return classify(err)
 	}
+	reached, idle := l.progress.Next, time.After(time.Second)
 	close(l.ready)
 
 	for {
 		select {
 		case <-time.After(saveEvery):
+		case <-idle:
+			if err := l.checkLength(ctx, reached); err != nil {
+				return err
+			}
 		case <-l.cursors.ended:
 			return l.cursors.cause
 		case <-ctx.Done():
@@ -178,6 +185,20 @@ func (l *streamLane) keep(ctx context.Context) error {
 		_ = l.save(attempt)
 		cancel()
 	}
+}
+
+// checkLength explains a silent stream that is shorter than the group's
+// progress, where the broker would withhold messages until it had caught up.
+func (l *streamLane) checkLength(ctx context.Context, reached int64) error {
+	if reached == 0 || l.reader.isActive() {
+		return nil
+	}
+	s := &session{ctx: ctx, d: l.m.d, conn: l.m.conn}
+	if end := s.endOf(l.m.layout.stream); s.err == nil && end < reached {
+		return fmt.Errorf("rabbit: the stream %q ends at offset %d, behind the group's %d; if it was deleted and made again, use a new group",
+			l.m.layout.stream, end, reached)
+	}
+	return nil
 }
 
 // resume waits for the stored cursors and merges them. It has them all when a
@@ -272,7 +293,7 @@ func (l *streamLane) skipExpired(first int64) {
 	l.progress.skipTo(first)
 	l.mu.Unlock()
 	if begun && first > floor {
-		l.m.g.spec.Logger.Error("the stream's retention removed messages that the group had not finished",
+		l.m.g.spec.Logger.Error("ferry: the stream lacks offsets that the group had not finished; its retention may be too short",
 			"stream", l.m.layout.stream, "from", floor, "to", first-1)
 	}
 }

@@ -66,3 +66,26 @@ func TestStreamGroupResumesPastAStuckMessage(t *testing.T) {
 	}
 	in.want("later")
 }
+
+func TestStreamThatWasMadeAgainIsNotSkippedInSilence(t *testing.T) {
+	t.Parallel()
+	h := shared(t)
+	n, stream := h.native(), h.topic+".s"
+	create := func() { n.queue(stream, amqp.Table{amqp.QueueTypeArg: "stream"}) }
+	publish := func() { n.publish("", stream, amqp.Publishing{}) }
+	create()
+	for range 3 {
+		publish()
+	}
+	spec := h.spec("g")
+	spec.Options, spec.Start.Latest = []driver.Option{rabbit.Stream(stream)}, true
+	g := h.group(h.driver(), spec)
+	_, err := n.QueueDelete(stream, false, false, false)
+	must(t, err)
+	create()
+	publish()
+
+	m := h.join(g)
+	eventually(t, "the member to fail", func() bool { return m.Err() != nil })
+	wantError(t, m.Err(), nil, "offset 1", "made again")
+}
