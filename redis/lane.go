@@ -48,13 +48,16 @@ type lane struct {
 
 func (m *member) openLane(_ context.Context, lease shard.Lease) (driver.Lane, error) {
 	g := m.group
-	from := g.streams(m.topic)[lease.Shard]
+	// The private stream has the first lease. That is the one most likely to stay
+	// with a member that has an odd one over, so no member gets it alone.
+	n := (lease.Shard + len(m.topic.streams)) % len(m.wakes)
+	from := g.streams(m.topic)[n]
 	l := &lane{
-		d: g.d, group: g, shard: lease.Shard, token: lease.Token, wake: m.wakes[lease.Shard], cursor: "0-0",
+		d: g.d, group: g, shard: n, token: lease.Token, wake: m.wakes[n], cursor: "0-0",
 		keys: []string{m.leases.key, from.key, from.delayed}, bodyField: m.topic.bodyField, foreign: m.topic.foreign(),
 	}
-	l.tenure.Name = fmt.Sprintf("%s/%d", g.spec.Topic, lease.Shard)
-	if lease.Shard == len(m.topic.streams) {
+	l.tenure.Name = fmt.Sprintf("%s/%d", g.spec.Topic, n)
+	if n == len(m.topic.streams) {
 		l.tenure.Name, l.bodyField, l.private, l.foreign = g.spec.Topic+"/private", defaultBodyField, true, false
 	}
 	if g.spec.Unordered && !g.spec.Inspect {

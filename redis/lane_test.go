@@ -5,11 +5,13 @@ import (
 	"fmt"
 	"io"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	goredis "github.com/redis/go-redis/v9"
 
+	"github.com/ferry/ferry/broker"
 	"github.com/ferry/ferry/broker/driver"
 	"github.com/ferry/ferry/redis"
 )
@@ -283,4 +285,21 @@ func TestDestroyedGroupReturnsWithoutSkipping(t *testing.T) {
 	again := &reader{t: t, group: r.group, member: must(r.group.Join(t.Context()))(t), lanes: map[string]driver.Lane{}}
 	defer again.leave()
 	expect(t, again.lane("/0"), "meanwhile")
+}
+
+func TestAsManyMembersAsShardsAreAllBusy(t *testing.T) {
+	f := shared(t)
+	var busy [2]atomic.Bool
+	for i := range busy {
+		bus := f.provisioning("shards=2&lease=10s")
+		f.subscribe(bus, broker.Subscription{}, func(context.Context, *broker.Message) error {
+			busy[i].Store(true)
+			return nil
+		})
+		f.run(bus)
+		eventually(t, fmt.Sprint("member ", i, " has work"), func() bool {
+			f.publish(bus, "", "0", "1")
+			return busy[i].Load()
+		})
+	}
 }

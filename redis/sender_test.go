@@ -235,3 +235,16 @@ func TestConfirmationWaitsForReplicas(t *testing.T) {
 	_, err := redis.New(t.Context(), redis.Config{URL: replica.server.URL})
 	wantError(t, err, driver.ErrUnavailable, "primary")
 }
+
+func TestOwnTrimmingIsNotTakenForLossAfterARestart(t *testing.T) {
+	f := private(t, servers.Options{})
+	d := f.open("shards=1&retention=1ms&lease=1h")
+	l := f.join(d, f.spec("g")).lane("/0")
+	f.send(f.sender(d), numbered(0, 5)...)
+	ack(t, l, fetch(t, l, 4)...)
+	f.server.Restart()
+	f.applyRetention(f.open(""))
+	wantEqual(t, "length", []int64{f.length()}, 1)
+	expect(t, l, "4")
+	wantEqual(t, "reports", f.log.lines("messages are lost"))
+}
