@@ -12,6 +12,7 @@ import (
 
 	goredis "github.com/redis/go-redis/v9"
 
+	"github.com/ferry/ferry/broker"
 	"github.com/ferry/ferry/broker/driver"
 	"github.com/ferry/ferry/internal/servers"
 	"github.com/ferry/ferry/redis"
@@ -133,18 +134,27 @@ func TestTLSAndPasswords(t *testing.T) {
 	wantRefused(t, at("redis", s.Password), nil, "TLS")
 }
 
+// grant gives the user "ferry" the documented permissions and these.
+func (f *fixture) grant(more ...string) {
+	rule := regexp.MustCompile("ACL SETUSER ferry [^`]*").Find(must(os.ReadFile("../docs/redis.md"))(f.t))
+	var args []any
+	for _, word := range append(strings.Fields(string(rule)+" >"+secret), more...) {
+		args = append(args, word)
+	}
+	check(f.t, f.native.Do(patiently(f.t), args...).Err())
+}
+
+func (f *fixture) pubSubRoundTrip(url string) {
+	bus, box := f.bus(redis.Config{URL: url, PubSub: true}, false), newMailbox()
+	f.subscribe(bus, broker.Subscription{AtMostOnce: true}, box.handle)
+	defer f.run(bus)()
+	f.publish(bus, "", "hello")
+	box.expect(f.t, "hello")
+}
+
 func TestDocumentedPermissionsSuffice(t *testing.T) {
 	f := private(t, servers.Options{})
-	rule := regexp.MustCompile(`(?s)ACL SETUSER ferry .*?\n\x60`).Find(must(os.ReadFile("../docs/redis.md"))(t))
-	grant := func(words ...string) {
-		var args []any
-		for _, word := range words {
-			args = append(args, word)
-		}
-		check(t, f.native.Do(t.Context(), args...).Err())
-	}
-	grant(strings.Fields(strings.TrimSuffix(string(rule), "`"))...)
-	grant("acl", "setuser", "ferry", ">"+secret)
+	f.grant()
 	address := "redis://ferry:" + secret + "@" + f.server.Addr + "/1?shards=1"
 	d := must(driver.Lookup("redis")(t.Context(), address, driver.Env{Source: "a test", Logger: f.logger()}))(t).(*redis.Driver)
 	defer d.Close(patiently(t))
@@ -155,15 +165,17 @@ func TestDocumentedPermissionsSuffice(t *testing.T) {
 	check(t, f.native.Move(t.Context(), "legacy", 1).Err())
 	_, err := f.connect(legacy).Group(t.Context(), f.spec("g"))
 	wantError(t, err, driver.ErrRejected, "legacy", "permissions")
-	grant("acl", "setuser", "ferry", "~legacy")
+	f.grant("~legacy")
 	f.roundTrip(f.connect(legacy))
+	f.grant("&"+f.topic, "+publish", "+subscribe")
+	f.pubSubRoundTrip(address)
 	for _, denial := range must(f.native.ACLLog(t.Context(), 100).Result())(t) {
 		if denial.Reason == "command" && !strings.HasPrefix(denial.Object, "client") {
 			t.Errorf("the documented user may not run %s", denial.Object)
 		}
 	}
 
-	grant("acl", "setuser", "ferry", "-xadd")
+	f.grant("-xadd")
 	wantError(t, f.trySend(f.sender(d), "refused"), driver.ErrRejected, "xadd", "permissions")
 }
 
@@ -175,6 +187,7 @@ func TestCluster(t *testing.T) {
 			Config: []string{"cluster-enabled yes", "cluster-port " + busPort, "cluster-announce-ip 127.0.0.1"},
 		}))
 		check(t, f.native.ClusterAddSlotsRange(t.Context(), from, to).Err())
+		f.grant("+cluster|slots", "~legacy", "~app:*", "&b", "+publish", "+subscribe")
 		return f, busPort
 	}
 	f, _ := node(0, 8191)
@@ -185,7 +198,8 @@ func TestCluster(t *testing.T) {
 		return strings.Count(f.native.ClusterInfo(t.Context()).Val()+other.native.ClusterInfo(t.Context()).Val(), "cluster_state:ok") == 2
 	})
 
-	d := f.open("cluster=true&shards=1")
+	address := "redis://ferry:" + secret + "@" + f.server.Addr + "," + other.server.Addr + "?cluster=true&shards=1"
+	d := f.connect(redis.Config{URL: address})
 	for _, f.topic = range []string{"a", "b"} { // These fall on different nodes.
 		f.roundTrip(d)
 	}
@@ -196,6 +210,7 @@ func TestCluster(t *testing.T) {
 		check(t, d.Client().XGroupCreateMkStream(t.Context(), key, "g", "0").Err())
 		f.roundTrip(f.connect(redis.Config{Client: d.Client(), Existing: map[string]redis.Existing{f.topic: {Name: key}}}))
 	}
+	f.pubSubRoundTrip(address)
 	for _, s := range []*servers.Server{f.server, other.server} {
 		wantRefused(t, s.URL, driver.ErrUnsupported, "cluster=true")
 	}

@@ -57,8 +57,10 @@ type membership struct {
 func enter(ctx context.Context, s *leases, store shard.Store, open func(context.Context, shard.Lease) (driver.Lane, error),
 	ring func(string), otherBells ...string,
 ) (*membership, error) {
-	bells, err := subscribe(ctx, s.d, s.d.client.SSubscribe, append(otherBells, s.bell)...)
-	if err != nil {
+	bells := newSubscription(s.d, s.d.client.SSubscribe, append(otherBells, s.bell)...)
+	// A full server may refuse subscriptions. Polling serves until listen gets one.
+	if err := bells.open(ctx); err != nil && !refusedWith(err, "OOM") {
+		bells.close()
 		return nil, err
 	}
 	changed := newSignal()

@@ -184,9 +184,11 @@ type channelLane struct {
 
 func (m *channelMember) openLane(ctx context.Context, _ shard.Lease) (driver.Lane, error) {
 	g := m.group
-	sub, err := subscribe(ctx, g.d, g.d.client.Subscribe, g.channel)
+	sub := newSubscription(g.d, g.d.client.Subscribe, g.channel)
+	err := sub.open(ctx)
 	m.report(err)
 	if err != nil {
+		sub.close()
 		return nil, err
 	}
 	l := &channelLane{sub: sub, payloads: make(chan string, 16)}

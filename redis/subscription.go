@@ -23,26 +23,29 @@ type subscription struct {
 	conn *goredis.PubSub
 }
 
-// subscribe returns once the server has confirmed the subscription.
-func subscribe(ctx context.Context, d *Driver, dial func(context.Context, ...string) *goredis.PubSub, channels ...string) (*subscription, error) {
+func newSubscription(d *Driver, dial func(context.Context, ...string) *goredis.PubSub, channels ...string) *subscription {
 	s := &subscription{d: d, dial: dial, channels: channels}
 	s.life, s.end = context.WithCancel(context.Background())
-	if err := s.open(ctx); err != nil {
-		s.close()
-		return nil, explain("subscribe to "+strings.Join(channels, " and "), err)
-	}
-	return s, nil
+	return s
 }
 
+// open connects, and returns once the server has confirmed the subscription.
 func (s *subscription) open(ctx context.Context) error {
 	_, err := await(ctx, &s.d.link, func(ctx context.Context) (any, error) {
 		conn := s.dial(ctx, s.channels...)
 		if !s.replace(conn) {
 			return nil, goredis.ErrClosed
 		}
-		return conn.Receive(ctx)
+		reply, err := conn.Receive(ctx)
+		if err != nil {
+			_ = conn.Close() // It would answer pings, and pass for a subscription.
+		}
+		return reply, err
 	})
-	return err
+	if err != nil {
+		return explain("subscribe to "+strings.Join(s.channels, " and "), err)
+	}
+	return nil
 }
 
 // listen passes on each payload until close. It calls resumed after each break,

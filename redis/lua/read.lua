@@ -77,7 +77,6 @@ local function read(new)
       redis.call('XACK', stream, group, entries[1][1])
       deleted[#deleted + 1] = entries[1][1]
     else
-      if new then head = entries[#entries][1] end
       local packed = cmsgpack.pack(entries)
       if #packed > budget and #chunks > 0 then return false end -- The next call finds them pending.
       chunks[#chunks + 1], budget, cursor = packed, budget - #packed, entries[#entries][1]
@@ -96,9 +95,12 @@ if read(false) and #chunks == 0 then
   if blocked then orphans = {} end
   drained = not blocked and #orphans == 0 and read(true)
 end
-if watchTrim and head ~= info['last-delivered-id'] then
-  -- Redis 7.0 neither saves nor replicates this count unless it is set.
-  local count = groupInfo(stream, group)['entries-read']
-  if count then redis.call('XGROUP', 'SETID', stream, group, head, 'ENTRIESREAD', digits(count)) end
+if #chunks > 0 then
+  info = groupInfo(stream, group)
+  head = info['last-delivered-id']
+  if watchTrim and info['entries-read'] then
+    -- Redis 7.0 neither saves nor replicates this count unless it is set.
+    redis.call('XGROUP', 'SETID', stream, group, head, 'ENTRIESREAD', digits(info['entries-read']))
+  end
 end
 return {chunks, deleted, orphans, unread, due, head, drained and 1 or 0, blocked and 1 or 0}
