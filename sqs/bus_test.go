@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"log/slog"
 	"maps"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -18,6 +19,7 @@ import (
 	"github.com/aws/aws-sdk-go-v2/service/sqs/types"
 
 	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/broker/admin"
 	"github.com/ferry/ferry/broker/driver"
 	"github.com/ferry/ferry/sqs"
 	"github.com/ferry/ferry/sqs/internal/awstest"
@@ -258,5 +260,21 @@ func TestOversizeMessageIsNeverSent(t *testing.T) {
 	wantKind(t, err, broker.ErrTooLarge, "262144")
 	if calls := r.Calls("PublishBatch"); len(calls) > 0 {
 		t.Errorf("%d requests were made", len(calls))
+	}
+}
+
+func TestRedriveDoesNotTrustACountThatTrails(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, sqs.Config{Bare: true})
+	r.group(r.spec())
+	bus := r.bus(true)
+	check(t, bus.Publish(r.ctx, r.topic+".g.dlq", &broker.Message{ID: "1", Key: "k"}))
+	r.SetFault(func(c *awstest.Call, next forward) *awstest.Reply {
+		reply := next(c)
+		reply.Body = regexp.MustCompile(`("ApproximateNumberOf\w+":\s*)"\d+"`).ReplaceAll(reply.Body, []byte(`$1"0"`))
+		return reply
+	})
+	if result, err := admin.Redrive(r.ctx, bus, admin.RedriveConfig{Topic: r.topic, Group: "g"}); err != nil || result.Moved != 1 {
+		t.Errorf("got %+v, %v; want 1 moved", result, err)
 	}
 }

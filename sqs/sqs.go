@@ -90,7 +90,7 @@ func (d *Driver) SNS() *sns.Client { return d.sns }
 
 // Abilities implements driver.Driver.
 func (d *Driver) Abilities() driver.Abilities {
-	return driver.Abilities{System: system, Durable: true, AtMostOnce: true, Positions: true, Binding: wire.Binding(d.cfg.Attributes)}
+	return driver.Abilities{System: system, Durable: true, AtMostOnce: true, Positions: true, BacklogTrails: true, Binding: wire.Binding(d.cfg.Attributes)}
 }
 
 // Topic implements driver.Driver.

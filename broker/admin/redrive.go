@@ -155,7 +155,10 @@ func (r *redrive) consume(ctx context.Context, spec driver.GroupSpec, group driv
 	return err
 }
 
-func (*redrive) backlog(ctx context.Context, group driver.Group) (int64, error) {
+func (r *redrive) backlog(ctx context.Context, group driver.Group) (int64, error) {
+	if r.driver.Abilities().BacklogTrails {
+		return -1, nil
+	}
 	ctx, cancel := context.WithTimeout(ctx, callLimit)
 	defer cancel()
 	return group.Backlog(ctx)

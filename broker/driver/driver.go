@@ -61,6 +61,9 @@ type Abilities struct {
 	// Local means that the broker lives in this process: there is no connection
 	// to lose, and nothing outlasts the process.
 	Local bool
+	// BacklogTrails means that Group.Backlog is an estimate that may be too low,
+	// so it cannot show that a group has nothing left.
+	BacklogTrails bool
 	// Binding says how the envelope is laid out in this broker's headers.
 	Binding Binding
 }
