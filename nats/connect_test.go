@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/nats-io/jwt/v2"
+	"github.com/nats-io/nats-server/v2/server"
 	natsgo "github.com/nats-io/nats.go"
 	"github.com/nats-io/nkeys"
 
@@ -19,6 +20,7 @@ import (
 	"github.com/ferry/ferry/internal/proxy"
 	"github.com/ferry/ferry/internal/servers"
 	"github.com/ferry/ferry/nats"
+	"github.com/ferry/ferry/testkit/natstest"
 )
 
 func privateURL(t *testing.T, config ...string) string {
@@ -259,4 +261,13 @@ func TestCallsReturnWhenTheServerStopsReading(t *testing.T) {
 	case <-deadline(t).Done():
 		t.Fatal("Send or Close is still blocked")
 	}
+}
+
+func TestDomain(t *testing.T) {
+	t.Parallel()
+	url := natstest.Start(t, func(o *server.Options) { o.JetStreamDomain = "hub" }).URL()
+	d := open(t, url+"?domain=hub&shards=1")
+	send(t, topicOf(t, d, "t"), "1")
+	expect(t, join(t, d, groupSpec("t")).lane("=0"), "1")
+	wantError(t, open(t, url+"?domain=other").Ping(deadline(t)), driver.ErrUnavailable, "domain")
 }

@@ -195,3 +195,25 @@ func TestHeadersOnTheWire(t *testing.T) {
 		}
 	}
 }
+
+func TestDocumentedPermissionsSuffice(t *testing.T) {
+	t.Parallel()
+	url := privateURL(t, `authorization { timeout: 30, users: [
+		{user: admin, password: a},
+		{user: app, password: b, permissions: {subscribe: ["_INBOX.>", "ferry1-leases.*"], publish: [
+			"ferry1.t.>", "ferry1-group.t.>", "$JS.API.STREAM.INFO.ferry1_t", "$JS.API.CONSUMER.INFO.ferry1_t.*",
+			"$JS.API.CONSUMER.MSG.NEXT.ferry1_t.*", "$JS.ACK.>", "$JS.API.CONSUMER.CREATE.ferry1_t.>",
+			"$JS.API.STREAM.INFO.KV_ferry1-leases", "$JS.API.DIRECT.GET.KV_ferry1-leases.>", "$KV.ferry1-leases.*",
+			"ferry1-leases.*"]}}]}`)
+	topicOf(t, open(t, strings.Replace(url, "//", "//admin:a@", 1)+"?shards=1"), "t")
+	d, spec := open(t, strings.Replace(url, "//", "//app:b@", 1)), groupSpec("t")
+	spec.Create = false
+	r := join(t, d, spec)
+	private, err := d.Private(deadline(t), spec)
+	check(t, err)
+	send(t, topicOf(t, d, "t"), "1")
+	send(t, private, "2")
+	ack(t, r.lane("=0"), expect(t, r.lane("=0"), "1 2")...)
+	check(t, r.leave())
+	check(t, d.Client().LastError())
+}
