@@ -95,7 +95,7 @@ func (s *coreSender) Send(ctx context.Context, records []driver.Record) []error 
 	}
 	if err != nil {
 		// Not wrapped: some records may have gone, whatever kind of error this is.
-		return driver.FailAll(len(records), fmt.Errorf("nats: the server did not confirm: %v", err)) //nolint:errorlint // See above.
+		return driver.FailAll(len(records), fmt.Errorf("nats: the server did not confirm: %v", err))
 	}
 
 	subject, denial := c.deniedSince(earlier)

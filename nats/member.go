@@ -6,6 +6,8 @@ import (
 	"errors"
 	"sync"
 
+	"github.com/nats-io/nats.go/jetstream"
+
 	"github.com/ferry/ferry/broker/driver"
 	"github.com/ferry/ferry/internal/shard"
 )
@@ -15,47 +17,59 @@ func (g *group) Join(ctx context.Context) (driver.Member, error) {
 	if err != nil {
 		return nil, err
 	}
-	m := &member{group: g, sources: p.sources, lanes: map[*lane]struct{}{}}
-	if p.bucket == nil {
-		m.free = make(chan source, len(p.sources))
-		for _, s := range p.sources {
-			m.free <- s
+	m := &member{group: g, shared: make(chan driver.Lane, len(p.sources)), lanes: map[*lane]struct{}{}}
+	var leased, shared []source
+	for _, s := range p.sources {
+		if p.bucket != nil && !s.delayed {
+			leased = append(leased, s)
+		} else {
+			shared = append(shared, s)
 		}
-		return m, nil
 	}
-
-	if m.leases, err = newLeases(g.driver, p.bucket, p.sources[0].topic.stream(), g.mainName(), len(p.sources)); err != nil {
-		return nil, err
-	}
-	m.shards, err = shard.Join(ctx, shard.Config{
-		Shards: len(p.sources), Lease: g.driver.cfg.Lease, Store: m.leases, Changed: m.leases.changed,
-		Open: func(_ context.Context, l shard.Lease) (driver.Lane, error) {
-			s := m.sources[l.Shard]
-			return m.open(s, !s.delayed), nil
-		},
-	})
-	if err != nil {
-		m.leases.close(ctx)
-		if errors.Is(err, driver.ErrRejected) {
-			err = driver.Errorf(driver.ErrUnsupported, "%w, or give up order with Unordered", err)
+	if len(leased) > 0 {
+		if err := m.lease(ctx, p.bucket, leased); err != nil {
+			return nil, err
 		}
-		return nil, err
+	}
+	for _, s := range shared {
+		m.shared <- m.open(s, false)
 	}
 	return m, nil
 }
 
-// member either leases some of its group's consumers, or shares them all.
+// member leases its share of a group's ordered consumers, and reads the others
+// alongside all other members.
 type member struct {
-	group   *group
-	sources []source
-
+	group *group
+	// shards and leases are nil in a group without order.
 	shards *shard.Member
 	leases *leases
-	// free has the shared consumers that have no lane.
-	free chan source
+	// shared has the lanes that need no lease, until they are accepted.
+	shared chan driver.Lane
 
-	mu    sync.Mutex
-	lanes map[*lane]struct{}
+	mu      sync.Mutex
+	lanes   map[*lane]struct{}
+	closing bool
+}
+
+func (m *member) lease(ctx context.Context, bucket jetstream.KeyValue, sources []source) (err error) {
+	d := m.group.driver
+	if m.leases, err = newLeases(d, bucket, sources[0].topic.stream(), m.group.mainName(), len(sources)); err != nil {
+		return err
+	}
+	m.shards, err = shard.Join(ctx, shard.Config{
+		Shards: len(sources), Lease: d.cfg.Lease, Store: m.leases, Changed: m.leases.changed, Unleased: m.shared,
+		Open: func(_ context.Context, l shard.Lease) (driver.Lane, error) {
+			return m.open(sources[l.Shard], true), nil
+		},
+	})
+	if err != nil {
+		m.leases.close(ctx)
+	}
+	if errors.Is(err, driver.ErrRejected) {
+		return driver.Errorf(driver.ErrUnsupported, "%w, or give up order with Unordered", err)
+	}
+	return err
 }
 
 func (m *member) Accept(ctx context.Context) (driver.Lane, error) {
@@ -63,8 +77,8 @@ func (m *member) Accept(ctx context.Context) (driver.Lane, error) {
 		return m.shards.Accept(ctx)
 	}
 	select {
-	case s := <-m.free:
-		return m.open(s, false), nil
+	case l := <-m.shared:
+		return l, nil
 	case <-ctx.Done():
 		return nil, ctx.Err()
 	}
@@ -78,13 +92,16 @@ func (m *member) open(s source, ordered bool) *lane {
 	return l
 }
 
+// closed offers a shared consumer again; package shard does that for the others.
 func (m *member) closed(l *lane) {
 	m.mu.Lock()
-	defer m.mu.Unlock()
-	if _, open := m.lanes[l]; open && m.shards == nil {
-		m.free <- l.source
-	}
+	_, open := m.lanes[l]
+	again := open && l.order == nil && !m.closing
 	delete(m.lanes, l)
+	m.mu.Unlock()
+	if again {
+		m.shared <- m.open(l.source, false)
+	}
 }
 
 func (m *member) Err() error {
@@ -101,6 +118,12 @@ func (m *member) Err() error {
 }
 
 func (m *member) Close(ctx context.Context) error {
+	m.mu.Lock()
+	m.closing = true
+	m.mu.Unlock()
+	for len(m.shared) > 0 {
+		_ = (<-m.shared).Close(ctx, nil) // It holds nothing.
+	}
 	if m.shards == nil {
 		return nil
 	}

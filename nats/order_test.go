@@ -1,8 +1,11 @@
 package nats_test
 
 import (
+	"context"
 	"fmt"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -289,4 +292,36 @@ func TestLostAckIsSentAgain(t *testing.T) {
 	}
 	send(t, s.sender, "4")
 	expect(t, l, "4")
+}
+
+func TestEachOfFourMembersGetsOneOfFourShards(t *testing.T) {
+	t.Parallel()
+	d, spec := open(t, sharedURL(t)+"?shards=4"), groupSpec(unique("spread"))
+	var owned [4]atomic.Int32
+	ctx, cancel := context.WithCancel(deadline(t))
+	var running sync.WaitGroup
+	defer running.Wait()
+	defer cancel()
+	for i := range owned {
+		m := join(t, d, spec).member
+		running.Go(func() {
+			for l, err := m.Accept(ctx); err == nil; l, err = m.Accept(ctx) {
+				weight := int32(strings.Count(l.Tenure().Name, "="))
+				owned[i].Add(weight)
+				running.Go(func() {
+					select {
+					case <-l.Tenure().Revoked():
+					case <-ctx.Done():
+					}
+					owned[i].Add(-weight)
+					if err := l.Close(deadline(t), nil); err != nil {
+						t.Error(err)
+					}
+				})
+			}
+		})
+	}
+	eventually(t, "the shards are spread", func() bool {
+		return owned[0].Load() == 1 && owned[1].Load() == 1 && owned[2].Load() == 1 && owned[3].Load() == 1
+	})
 }

@@ -78,6 +78,8 @@ func (m *Member) Accept(ctx context.Context) (driver.Lane, error) {
 	select {
 	case l := <-m.lanes:
 		return l, nil
+	case l := <-m.cfg.Unleased:
+		return l, nil
 	case <-m.life.Done():
 		return nil, context.Cause(m.life)
 	case <-ctx.Done():

@@ -46,7 +46,7 @@ type Store interface {
 	Sync(ctx context.Context, r Request) (View, error)
 }
 
-// Config describes a membership. Only Changed is optional.
+// Config describes a membership. Changed and Unleased are optional.
 type Config struct {
 	// Shards is the same for all members.
 	Shards int
@@ -58,6 +58,9 @@ type Config struct {
 	// shard, but not for mere renewals. Give it a buffer of one, and send without
 	// blocking. Without it such news takes up to a quarter of Lease.
 	Changed <-chan struct{}
+	// Unleased carries lanes that all members read at once, for Accept to pass on.
+	// Closing those that it never takes is left to the sender.
+	Unleased <-chan driver.Lane
 	// Open makes the lane of a shard just acquired. Calls for different shards
 	// overlap. The context covers only the opening, and an error ends the
 	// membership. The member revokes and loses the lane through its Tenure, and
