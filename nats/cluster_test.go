@@ -95,6 +95,11 @@ func TestClusterKeepsOrderWhenALeaderStops(t *testing.T) {
 	var bus *broker.Bus
 	for range 2 {
 		bus = runBus(t, dial(t, address), true)
+		defer func(bus *broker.Bus) {
+			if t.Failed() {
+				t.Logf("%d are finished; health: %v", finished(), bus.Health(deadline(t)))
+			}
+		}(bus)
 		_, err := bus.Subscribe(deadline(t), broker.Subscription{Topic: "t", Group: "g", Concurrency: keys, Window: 100}, handler)
 		check(t, err)
 	}

@@ -150,7 +150,12 @@ func (l *lane) status(f *feed, m *nats.Msg) {
 	default:
 		f.err = fmt.Errorf("the server answered %s %s", code, why)
 	}
-	f.messages = 0
+	// In a cluster this word can overtake deliveries that await replication, so
+	// the pull stays open for those.
+	unused, err := strconv.Atoi(m.Header.Get("Nats-Pending-Messages"))
+	if f.messages -= unused; err != nil || f.err != nil {
+		f.messages = 0
+	}
 	signal(l.news)
 }
 
