@@ -1,0 +1,37 @@
+package nats_test
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/proxy"
+	"github.com/ferry/ferry/internal/servers"
+	"github.com/ferry/ferry/testkit/conformance"
+)
+
+func harness(params string) conformance.Harness {
+	return conformance.Harness{
+		Open: func(t *testing.T) driver.Driver { return dial(t, sharedURL(t)+params) },
+		Partitioned: func(t *testing.T) (driver.Driver, func(bool)) {
+			server := servers.Shared(t, servers.NATS)
+			link := proxy.Start(t, server.Addr)
+			return dial(t, strings.Replace(server.URL, server.Addr, link.Addr(), 1)+params), link.Blackhole
+		},
+		Restartable: func(t *testing.T) (open func(*testing.T) driver.Driver, stop, start func()) {
+			server := servers.Private(t, servers.NATS, servers.Options{})
+			return func(t *testing.T) driver.Driver { return dial(t, server.URL+params) }, server.Kill, server.Start
+		},
+		Lease: shortLease,
+	}
+}
+
+func TestConformance(t *testing.T) {
+	t.Parallel()
+	conformance.Run(t, harness("?lease="+shortLease.String()))
+}
+
+func TestCoreConformance(t *testing.T) {
+	t.Parallel()
+	conformance.Run(t, harness("?mode=core"))
+}
