@@ -24,6 +24,8 @@ const (
 	copyMessageBytes = 8 << 20
 	// privateRetention is the least that a group's own topics keep a message.
 	privateRetention = 30 * 24 * time.Hour
+	// metadataLag is how long brokers may disagree on whether a new topic exists.
+	metadataLag = time.Second
 )
 
 // topic is what the cluster last said about one.
@@ -32,6 +34,7 @@ type topic struct {
 	id         [16]byte
 	partitions int
 	leaderless []int32
+	firstSeen  time.Time
 	err        error // why it cannot be used, such as not existing
 }
 
@@ -64,28 +67,36 @@ func (d *Driver) describe(ctx context.Context, names ...string) ([]topic, error)
 				t.leaderless = append(t.leaderless, p.Partition)
 			}
 		}
-		topics[slices.Index(names, t.name)] = t
-		d.remember(t)
+		topics[slices.Index(names, t.name)] = d.remember(t)
 	}
 	return topics, nil
 }
 
-// remember keeps a description, and says so if the topic has grown.
-func (d *Driver) remember(t topic) {
+// remember keeps a description and says so if the topic has grown. It returns
+// the earlier one instead if this came from a broker that lags behind the others.
+func (d *Driver) remember(t topic) topic {
 	d.mu.Lock()
 	before := d.topics[t.name]
+	same := t.err == nil && before.partitions > 0 && t.id == before.id
+	if same {
+		t.firstSeen = before.firstSeen
+	} else if t.err == nil {
+		t.firstSeen = time.Now()
+	}
 	switch {
+	case same && t.partitions < before.partitions, t.missing() && time.Since(before.firstSeen) < metadataLag:
+		t = before
 	case errors.Is(t.err, kerr.TopicAuthorizationFailed):
 		delete(d.topics, t.name) // asking again would fill the broker's audit log
-	case t.err == nil && t.id == before.id && t.partitions < before.partitions: // from a broker that lags
 	case t.err == nil || t.missing():
 		d.topics[t.name] = t
 	}
 	d.mu.Unlock()
-	if t.id == before.id && before.partitions > 0 && t.partitions > before.partitions {
+	if same && t.partitions > before.partitions {
 		d.cfg.Logger.Warn(partitionsAdded, "topic", t.name, "before", before.partitions, "now", t.partitions)
 		d.client.ForceMetadataRefresh()
 	}
+	return t
 }
 
 const partitionsAdded = "kafka: partitions were added, which moves keys: a key's new messages may overtake its older ones until each group has caught up"
@@ -97,11 +108,21 @@ func (d *Driver) lastSeen(name string) (topic, bool) {
 	return t, seen
 }
 
-// watchTopics keeps the description of every topic in use fresh.
+// watchTopics keeps the description of every topic in use fresh. It asks every
+// second about one that lacks a leader, so that health recovers with the cluster.
 func (d *Driver) watchTopics(ctx context.Context) {
-	for sleep(ctx, d.cfg.Refresh) {
+	for refreshed := time.Now(); sleep(ctx, min(d.cfg.Refresh, time.Second)); {
+		due := time.Since(refreshed) >= d.cfg.Refresh
+		if due {
+			refreshed = time.Now()
+		}
+		var names []string
 		d.mu.Lock()
-		names := slices.Collect(maps.Keys(d.topics))
+		for name, t := range d.topics {
+			if due || len(t.leaderless) > 0 {
+				names = append(names, name)
+			}
+		}
 		d.mu.Unlock()
 		if len(names) == 0 {
 			continue // an empty request would describe the whole cluster

@@ -7,6 +7,7 @@ import (
 
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kfake"
+	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/ferry/ferry/broker"
 	"github.com/ferry/ferry/broker/driver"
@@ -108,4 +109,21 @@ func TestTopicThatFerryCannotSpellIsReachedByAnotherName(t *testing.T) {
 	c.createTopic(foreign, 1)
 	c.roundTrip(c.bus(kafka.Config{TopicNames: map[string]string{c.topic: foreign}}, broker.Config{Provision: true}))
 	c.read(foreign, 1)
+}
+
+func TestBrokerThatHasNotHeardOfANewTopicIsNotBelieved(t *testing.T) {
+	c, faults := fake(t)
+	d, private := c.driver(kafka.Config{}), c.topic+".g.ferry1.redrive"
+	c.createTopic(private, 1)
+	_, err := d.Private(c.ctx, c.spec())
+	check(t, err)
+	began := time.Now()
+	faults.Fault(kfake.Fault{Keys: []kmsg.Key{kmsg.Metadata}, Topic: private, Err: kerr.UnknownTopicOrPartition, Count: -1})
+	if _, err = d.Private(c.ctx, c.spec()); err != nil && time.Since(began) < time.Second/2 {
+		t.Errorf("the topic vanished at once: %v", err)
+	}
+	eventually(t, "the broker to be believed", func() bool {
+		_, err := d.Private(c.ctx, c.spec())
+		return errors.Is(err, driver.ErrNotFound)
+	})
 }
