@@ -115,11 +115,11 @@ func TestBrokerThatHasNotHeardOfANewTopicIsNotBelieved(t *testing.T) {
 	c, faults := fake(t)
 	d, private := c.driver(kafka.Config{}), c.topic+".g.ferry1.redrive"
 	c.createTopic(private, 1)
+	began := time.Now()
 	_, err := d.Private(c.ctx, c.spec())
 	check(t, err)
-	began := time.Now()
 	faults.Fault(kfake.Fault{Keys: []kmsg.Key{kmsg.Metadata}, Topic: private, Err: kerr.UnknownTopicOrPartition, Count: -1})
-	if _, err = d.Private(c.ctx, c.spec()); err != nil && time.Since(began) < time.Second/2 {
+	if _, err = d.Private(c.ctx, c.spec()); err != nil && time.Since(began) < time.Second {
 		t.Errorf("the topic vanished at once: %v", err)
 	}
 	eventually(t, "the broker to be believed", func() bool {

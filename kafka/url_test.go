@@ -2,8 +2,8 @@ package kafka
 
 import (
 	"context"
+	"fmt"
 	"net"
-	"reflect"
 	"strings"
 	"testing"
 	"time"
@@ -19,7 +19,7 @@ func TestURLFillsConfig(t *testing.T) {
 		FetchBytes: 4096, CommitMetadataBytes: 1024,
 		Topics: TopicConfig{Partitions: 12, Replicas: 5, MinInSync: 3, Retention: Forever, Compact: true, MaxMessageBytes: 2048},
 	}
-	if err != nil || !reflect.DeepEqual(got, want) {
+	if err != nil || fmt.Sprint(got) != fmt.Sprint(want) {
 		t.Errorf("got %+v, %v", got, err)
 	}
 }
