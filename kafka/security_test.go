@@ -121,7 +121,7 @@ func TestUnreachableBrokerFailsOpen(t *testing.T) {
 	link.Refuse(true)
 	_, err := broker.Open(t.Context(), "kafka://user:hunter2@"+link.Addr(), broker.Config{Source: "test"})
 	mentions(t, err, link.Addr())
-	if !errors.Is(err, driver.ErrUnavailable) || strings.Contains(err.Error(), "hunter2") || link.Accepted() > 3 {
-		t.Errorf("after %d connections: %v", link.Accepted(), err)
+	if !errors.Is(err, driver.ErrUnavailable) || strings.Contains(err.Error(), "hunter2") || errors.Is(err, context.DeadlineExceeded) {
+		t.Errorf("got %v", err)
 	}
 }

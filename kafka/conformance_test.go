@@ -1,0 +1,41 @@
+package kafka_test
+
+import (
+	"log/slog"
+	"testing"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kgo"
+
+	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/servers"
+	"github.com/ferry/ferry/kafka"
+	"github.com/ferry/ferry/testkit/conformance"
+)
+
+func TestConformance(t *testing.T) {
+	t.Parallel()
+	const shortLease = 4 * time.Second
+	open := func(t *testing.T, addr string, opts ...kgo.Opt) driver.Driver {
+		t.Helper()
+		d, err := kafka.New(t.Context(), kafka.Config{
+			Brokers: []string{addr}, Options: opts, Lease: shortLease,
+			Topics: kafka.TopicConfig{Partitions: 4}, Logger: slog.New(slog.DiscardHandler),
+		})
+		check(t, err)
+		return d
+	}
+	server := servers.Shared(t, servers.Kafka)
+	conformance.Run(t, conformance.Harness{
+		Lease: shortLease,
+		Open:  func(t *testing.T) driver.Driver { return open(t, server.Addr) },
+		Partitioned: func(t *testing.T) (driver.Driver, func(bool)) {
+			link, dial := through(t, server.Addr)
+			return open(t, server.Addr, dial), link.Blackhole
+		},
+		Restartable: func(t *testing.T) (func(*testing.T) driver.Driver, func(), func()) {
+			private := servers.Private(t, servers.Kafka, servers.Options{})
+			return func(t *testing.T) driver.Driver { return open(t, private.Addr) }, private.Kill, private.Start
+		},
+	})
+}
