@@ -1,0 +1,111 @@
+package main
+
+import (
+	"bufio"
+	"bytes"
+	_ "embed"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"iter"
+	"os"
+	"strings"
+	"time"
+	"unicode/utf8"
+)
+
+//go:embed sample.jsonl
+var sample string
+
+const maxLine = 64 << 10
+
+// openInput picks the named file, standard input or the sample.
+func openInput(path string, stdin *os.File) (input io.ReadCloser, name string, err error) {
+	switch path {
+	case "-":
+		return stdin, "standard input", nil
+	case "":
+		if r := bufio.NewReader(stdin); isPiped(stdin, r) {
+			return io.NopCloser(r), "standard input", nil
+		}
+		return io.NopCloser(strings.NewReader(sample)), "the bundled sample (name a file, or - for standard input)", nil
+	}
+	input, err = os.Open(path)
+	return input, path, err
+}
+
+// isPiped reports whether input is waiting. Scripts often leave a silent pipe open, so it waits only a moment.
+func isPiped(stdin *os.File, r *bufio.Reader) bool {
+	if info, err := stdin.Stat(); err != nil || info.Mode()&os.ModeCharDevice != 0 {
+		return false
+	}
+	ready := make(chan bool, 1)
+	go func() {
+		_, err := r.Peek(1)
+		ready <- err == nil
+	}()
+	select {
+	case ok := <-ready:
+		return ok
+	case <-time.After(time.Second):
+		return false
+	}
+}
+
+// A line is one order of the input, or why it is not one.
+type line struct {
+	number    int
+	order     Order
+	malformed error
+}
+
+// readOrders yields each line that is not blank. Its error means that the input itself cannot be read.
+func readOrders(input io.Reader) iter.Seq2[line, error] {
+	return func(yield func(line, error) bool) {
+		r := bufio.NewReaderSize(input, maxLine)
+		if mark, _ := r.Peek(2); string(mark) == "\xff\xfe" || string(mark) == "\xfe\xff" {
+			yield(line{}, errors.New("the input is UTF-16: save it as UTF-8"))
+			return
+		}
+		for number := 1; ; number++ {
+			l := line{number: number}
+			text, err := r.ReadSlice('\n')
+			for errors.Is(err, bufio.ErrBufferFull) {
+				l.malformed = fmt.Errorf("it is longer than %d bytes", maxLine)
+				_, err = r.ReadSlice('\n')
+			}
+			if err != nil && !errors.Is(err, io.EOF) {
+				yield(l, err)
+				return
+			}
+			if l.malformed == nil {
+				if text = bytes.TrimSpace(bytes.TrimPrefix(text, []byte("\uFEFF"))); len(text) > 0 {
+					l.order, l.malformed = parseOrder(text)
+				}
+			}
+			if blank := len(text) == 0; (!blank && !yield(l, nil)) || err != nil {
+				return
+			}
+		}
+	}
+}
+
+func parseOrder(text []byte) (o Order, err error) {
+	if !utf8.Valid(text) {
+		return o, errors.New("it is not UTF-8: save the file as UTF-8")
+	}
+	err = json.Unmarshal(text, &o)
+	if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok && wrong.Field != "" {
+		return o, fmt.Errorf(`%q has the wrong type: "cents" is a whole number, and the other fields are strings`, wrong.Field)
+	}
+	switch {
+	case err != nil:
+		return o, fmt.Errorf("it is not one JSON object: %w", err)
+	case o.ID == "" || o.Account == "":
+		return o, errors.New(`it needs an "id" and an "account"`)
+	case o.Cents <= 0 || o.Cents > maxCents:
+		return o, fmt.Errorf(`it needs "cents" from 1 to %d`, int64(maxCents))
+	}
+	return o, nil
+}

@@ -1,0 +1,91 @@
+package main
+
+import (
+	"crypto/rand"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/ferry/ferry/internal/servers"
+)
+
+const sampleSummary = `8 lines: 8 published, 0 malformed
+
+group      handled  duplicates  dead-lettered  retries  cents
+billing    6        1           1              2        20000
+analytics  7        1           0              0        39900
+`
+
+type lockedBuilder struct {
+	sync.Mutex
+	text strings.Builder
+}
+
+func (b *lockedBuilder) Write(p []byte) (int, error) {
+	b.Lock()
+	defer b.Unlock()
+	return b.text.Write(p)
+}
+
+// orders runs the command with stdin redirected from a file, and returns the summary after its first line.
+func orders(t *testing.T, stdin string, args ...string) (summary, log string, err error) {
+	t.Helper()
+	path := filepath.Join(t.TempDir(), "stdin")
+	if err := os.WriteFile(path, []byte(stdin), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	file, err := os.Open(path)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer file.Close()
+	var stdout, stderr lockedBuilder
+	err = run(t.Context(), args, file, &stdout, &stderr)
+	_, summary, _ = strings.Cut(stdout.text.String(), "\n")
+	return summary, stderr.text.String(), err
+}
+
+func TestSampleOnTheEmbeddedServer(t *testing.T) {
+	if summary, log, err := orders(t, ""); err != nil || summary != sampleSummary {
+		t.Errorf("got %v and\n%s\n%s", err, summary, log)
+	}
+}
+
+func TestSampleGivesTheSameCountsOnEveryBroker(t *testing.T) {
+	for _, kind := range []*servers.Kind{servers.Kafka, servers.NATS, servers.Rabbit, servers.Redis, servers.SNS} {
+		t.Run(kind.Name, func(t *testing.T) {
+			if kind == servers.SNS {
+				t.Setenv("AWS_ACCESS_KEY_ID", "test")
+				t.Setenv("AWS_SECRET_ACCESS_KEY", "test")
+				t.Setenv("AWS_EC2_METADATA_DISABLED", "true")
+			}
+			summary, log, err := orders(t, "", "-url", servers.Shared(t, kind).URL, "-topic", "orders-"+rand.Text()[:8])
+			if err != nil || summary != sampleSummary {
+				t.Errorf("got %v and\n%s\n%s", err, summary, log)
+			}
+		})
+	}
+}
+
+func TestMalformedLinesAreNumberedAndTheRestGoOn(t *testing.T) {
+	input := "\uFEFF" + strings.Join([]string{
+		`{"id": "a", "account": "x", "cents": 1}`,
+		`{"id": "b", "account": `,
+		``,
+		`{"id": "c", "account": "x", "cents": 1.5}`,
+		strings.Repeat("x", 3*maxLine),
+		`{"account": "x", "cents": 1}`,
+		`{"id": "d", "account": "x", "cents": 20}`,
+	}, "\r\n")
+	summary, log, err := orders(t, input, "-url", "mem://malformed")
+	if err != nil || !strings.HasPrefix(summary, "6 lines: 2 published, 4 malformed") || strings.Count(summary, " 21\n") != 2 {
+		t.Errorf("got %v and\n%s", err, summary)
+	}
+	for _, number := range []string{"2", "4", "5", "6"} {
+		if !strings.Contains(log, "line "+number+" is malformed") {
+			t.Errorf("line %s is not reported in:\n%s", number, log)
+		}
+	}
+}
