@@ -9,6 +9,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -277,4 +278,49 @@ func TestRedriveDoesNotTrustACountThatTrails(t *testing.T) {
 	if result, err := admin.Redrive(r.ctx, bus, admin.RedriveConfig{Topic: r.topic, Group: "g"}); err != nil || result.Moved != 1 {
 		t.Errorf("got %+v, %v; want 1 moved", result, err)
 	}
+}
+
+func TestHeldMessageThatVanishesCancelsItsHandlerAndLaterOnesFlow(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, sqs.Config{Bare: true, Lease: 4 * time.Second})
+	bus, seen := r.bus(true), make(chan string, 8)
+	_, err := bus.Subscribe(r.ctx, broker.Subscription{Topic: r.topic, Group: "g", Concurrency: 1, Timeout: time.Hour}, func(ctx context.Context, m *broker.Message) error {
+		if seen <- m.ID; m.ID == "purged" {
+			<-ctx.Done()
+			seen <- "cancelled"
+		}
+		return ctx.Err()
+	})
+	check(t, err)
+	check(t, bus.Publish(r.ctx, r.topic, &broker.Message{ID: "purged", Key: "k"}))
+	await(r, seen)
+	_, err = r.SQS().PurgeQueue(r.ctx, &awssqs.PurgeQueueInput{QueueUrl: aws.String(r.queueURL(r.topic + ".fifo"))})
+	check(t, err)
+	cancelled := await(r, seen)
+	check(t, bus.Publish(r.ctx, r.topic, &broker.Message{ID: "later", Key: "k"}))
+	if later := await(r, seen); cancelled != "cancelled" || later != "later" {
+		t.Errorf("saw %s, then %s", cancelled, later)
+	}
+}
+
+func TestSubscriptionResumesThoughRestoringItsQueueIsCutShort(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, sqs.Config{})
+	bus := r.bus(true)
+	next := r.inbox(bus, broker.Subscription{Group: "g"})
+	r.eventually("it polls", func() bool { return len(r.Calls(receive)) > 0 })
+	var cuts atomic.Int32
+	r.SetFault(func(c *awstest.Call, _ forward) *awstest.Reply {
+		if c.Attributes["Policy"] != "" && cuts.Add(1) <= 2 {
+			return &awstest.Reply{Err: errors.New("cut")}
+		}
+		return nil
+	})
+	queue := r.queueURL(r.topic + "__g.fifo")
+	_, err := r.SQS().DeleteQueue(r.ctx, &awssqs.DeleteQueueInput{QueueUrl: &queue})
+	check(t, err)
+	r.eventually("it is restored", func() bool { return cuts.Load() > 2 && bus.Health(r.ctx) == nil })
+	sent := &broker.Message{Key: "k", Body: []byte("x")}
+	check(t, bus.Publish(r.ctx, r.topic, sent))
+	wantSame(t, next(), sent)
 }
