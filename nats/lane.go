@@ -105,17 +105,6 @@ func (l *lane) bound(ctx context.Context, timeout time.Duration) (context.Contex
 	}
 }
 
-// expiry keeps a tenth of the lease for handlers to see their cancellation.
-func (l *lane) expiry(renewed time.Time) time.Time { return renewed.Add(l.lease - l.lease/10) }
-
-// checkLease reads the clock, because a process that was paused can get here
-// ahead of the keeper. It needs l.mu.
-func (l *lane) checkLease(seq int64) {
-	if h, ok := l.held[uint64(seq)]; ok && time.Until(l.expiry(h.renewed)) <= 0 {
-		l.tenure.Lose(errLapsed)
-	}
-}
-
 // Fetch pulls no more than dst holds, so that what one call leaves for the next
 // stays within the engine's window.
 func (l *lane) Fetch(ctx context.Context, dst []driver.Delivery, maxBytes int) (int, error) {
@@ -271,64 +260,6 @@ func (l *lane) insist(ctx context.Context, replies []string, body []byte, each b
 }
 
 func (l *lane) retryPause() time.Duration { return min(l.lease/20, 100*time.Millisecond) }
-
-// keep renews every held message from a quarter of its lease on, and gives the
-// lane up before the server could offer one to another member.
-func (l *lane) keep() {
-	for wait := l.lease / 8; sleep(l.life, wait) == nil; {
-		var seqs []uint64
-		var replies []string
-		now := time.Now()
-		oldest := now
-		l.mu.Lock()
-		for seq, h := range l.held {
-			if now.Sub(h.renewed) >= l.lease/4 {
-				seqs, replies = append(seqs, seq), append(replies, h.reply)
-				if h.renewed.Before(oldest) {
-					oldest = h.renewed
-				}
-			}
-		}
-		l.mu.Unlock()
-
-		expiry := l.expiry(oldest)
-		var err error
-		if left := time.Until(expiry); left > 0 {
-			ctx, cancel := context.WithTimeout(l.life, min(left, l.lease/3))
-			// A timer, because a blocked write can outlast the context.
-			lapse := time.AfterFunc(left, func() { l.loseIfHeld(seqs) })
-			err = l.conn.tell(ctx, replies, progressBody, false)
-			lapse.Stop()
-			cancel()
-		}
-		if time.Until(expiry) <= 0 {
-			l.loseIfHeld(seqs)
-		}
-
-		wait = l.lease / 8
-		l.mu.Lock()
-		l.renewErr = nil
-		if err != nil {
-			l.renewErr = fmt.Errorf("nats: renew the messages of %s: %w", l.tenure.Name, err)
-			wait, seqs = min(l.retryPause(), time.Until(expiry)), nil
-		}
-		for _, seq := range seqs {
-			if h, ok := l.held[seq]; ok {
-				h.renewed = now
-				l.held[seq] = h
-			}
-		}
-		l.mu.Unlock()
-	}
-}
-
-func (l *lane) loseIfHeld(seqs []uint64) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	for _, seq := range seqs {
-		l.checkLease(int64(seq))
-	}
-}
 
 // Close needs no list of what is unfinished: it is whatever is still held.
 func (l *lane) Close(ctx context.Context, _ []driver.Receipt) error {

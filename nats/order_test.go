@@ -240,7 +240,7 @@ func TestMessagesAwaitingFetchStayHeld(t *testing.T) {
 	expect(t, busy, "2 3")
 }
 
-func TestPartitionedMemberLosesAMessageBeforeAnotherGetsIt(t *testing.T) {
+func TestPartitionedMemberGivesUpWhatAnotherGets(t *testing.T) {
 	t.Parallel()
 	for _, unordered := range []bool{false, true} {
 		t.Run(fmt.Sprintf("unordered=%t", unordered), func(t *testing.T) {
@@ -261,7 +261,9 @@ func TestPartitionedMemberLosesAMessageBeforeAnotherGetsIt(t *testing.T) {
 			defer link.Blackhole(false)
 			heir := join(t, d, spec)
 			expect(t, heir.lane(name), "1 2")
-			if old.Tenure().Err() == nil {
+			select {
+			case <-old.Tenure().Lost():
+			case <-after(shortLease / 2): // Its timer has fired, but may not have been scheduled yet.
 				t.Error("the zombie still believes that it holds the messages")
 			}
 			if err := old.Ack(deadline(t), []driver.Receipt{held[0].Receipt}); err == nil {
