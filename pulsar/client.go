@@ -1,0 +1,248 @@
+package pulsar
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"strings"
+	"time"
+
+	native "github.com/apache/pulsar-client-go/pulsar"
+	"github.com/apache/pulsar-client-go/pulsar/auth"
+	"github.com/apache/pulsar-client-go/pulsar/backoff"
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/ferry/ferry/broker/driver"
+)
+
+const (
+	// operationTimeout bounds each call into the client, and so the life of a
+	// goroutine that await has left behind.
+	operationTimeout = 15 * time.Second
+	dialTimeout      = 5 * time.Second
+	// never turns off the client's own discovery of partitions and topics.
+	never = 100 * 365 * 24 * time.Hour
+)
+
+func credentials(cfg Config) (auth.Provider, error) {
+	if cfg.Authentication == nil {
+		return auth.NewAuthDisabled(), nil
+	}
+	provider, ok := cfg.Authentication.(auth.Provider)
+	if !ok {
+		return nil, errors.New("pulsar: Config.Authentication must come from one of the client's NewAuthentication functions")
+	}
+	if err := provider.Init(); err != nil {
+		if pathErr, ok := errors.AsType[*os.PathError](err); ok {
+			err = pathErr.Err // the name might be a token pasted in its place
+		}
+		return nil, fmt.Errorf("pulsar: reading the token file or other credentials: %w", err)
+	}
+	return provider, nil
+}
+
+// mortalProvider fails handshakes once the driver is closed. A closed client
+// still retries its lookups, and would keep a connection that one of them made.
+type mortalProvider struct {
+	auth.Provider
+	life context.Context
+}
+
+// Init does nothing, since credentials has called it.
+func (mortalProvider) Init() error { return nil }
+
+func (p mortalProvider) GetData() ([]byte, error) {
+	if p.life.Err() != nil {
+		return nil, errClosed
+	}
+	return p.Provider.GetData()
+}
+
+var errClosed = errors.New("the driver is closed")
+
+func (d *Driver) clientOptions(hosts []string, provider auth.Provider) native.ClientOptions {
+	scheme := "pulsar://"
+	if d.cfg.TLS != nil {
+		scheme = "pulsar+ssl://"
+	}
+	return native.ClientOptions{
+		URL:               scheme + strings.Join(hosts, ","),
+		ListenerName:      d.cfg.Listener,
+		TLSConfig:         d.cfg.TLS,
+		Authentication:    mortalProvider{provider, d.life},
+		ConnectionTimeout: dialTimeout,
+		OperationTimeout:  operationTimeout,
+		// The client drops a connection after two to three silent intervals.
+		KeepAliveInterval: d.cfg.Lease / 3,
+		// The engine bounds what is being sent.
+		MemoryLimitBytes:  -1,
+		Logger:            &clientLog{logger: d.cfg.Logger},
+		MetricsRegisterer: prometheus.NewRegistry(),
+	}
+}
+
+// connect makes the driver's own client, once any host has shaken hands.
+func (d *Driver) connect(ctx context.Context, provider auth.Provider) error {
+	type outcome struct {
+		maxBytes int
+		err      error
+	}
+	outcomes := make(chan outcome, len(d.cfg.Hosts))
+	for _, host := range d.cfg.Hosts {
+		options, topic := d.clientOptions([]string{host}, provider), d.pingTopic()
+		go func() {
+			maxBytes, err := greet(host, options, topic)
+			outcomes <- outcome{maxBytes, err}
+		}()
+	}
+	var errs []error
+	for range d.cfg.Hosts {
+		select {
+		case <-ctx.Done():
+			return driver.Errorf(driver.ErrUnavailable, "pulsar: no answer from %s: %w", strings.Join(d.cfg.Hosts, ", "), ctx.Err())
+		case o := <-outcomes:
+			if o.err != nil {
+				errs = append(errs, o.err)
+				continue
+			}
+			d.cfg.MaxMessageBytes = min(cmp.Or(d.cfg.MaxMessageBytes, o.maxBytes), o.maxBytes)
+			client, err := native.NewClient(d.clientOptions(d.cfg.Hosts, provider))
+			if err != nil {
+				return fmt.Errorf("pulsar: %w", err)
+			}
+			d.client, d.ownClient = client, true
+			return nil
+		}
+	}
+	return errors.Join(errs...)
+}
+
+// greet makes one handshake and returns the broker's largest message. The
+// client retries a failed one until its operation timeout and tells only its
+// log what happened, so this uses a throwaway client with no time to retry.
+func greet(host string, options native.ClientOptions, topic string) (int, error) {
+	var seen handshake
+	options.Logger = &clientLog{handshake: &seen}
+	options.OperationTimeout = time.Millisecond
+	options.KeepAliveInterval = dialTimeout
+	client, err := native.NewClient(options)
+	if err != nil {
+		return 0, fmt.Errorf("pulsar: %w", err)
+	}
+	_, err = client.TopicPartitions(topic)
+	maxBytes, cause := seen.result()
+	client.Close()
+
+	if maxBytes > 0 {
+		return maxBytes, nil
+	}
+	if cause == nil {
+		if err == nil || !strings.Contains(err.Error(), "connection error") {
+			return defaultMaxMessageBytes, nil
+		}
+		cause = err
+	}
+	opErr, _ := errors.AsType[*net.OpError](cause)
+	_, untrusted := errors.AsType[*tls.CertificateVerificationError](cause)
+	switch {
+	case errors.Is(cause, errRefused):
+		return 0, fmt.Errorf("pulsar: %s %w: check the token", host, cause)
+	case untrusted || strings.Contains(cause.Error(), "tls: "):
+		return 0, fmt.Errorf("pulsar: TLS with %s failed: %w: check tls_ca, tls_server_name, tls_cert and tls_key", host, cause)
+	case opErr != nil && opErr.Op == "dial":
+		return 0, driver.Errorf(driver.ErrUnavailable, "pulsar: cannot reach %s: %w: check the address, and that the broker is up", host, cause)
+	}
+	return 0, driver.Errorf(driver.ErrUnavailable,
+		"pulsar: no handshake with %s: %w: check that it is a broker's binary port, and whether it expects TLS or a client certificate", host, cause)
+}
+
+// onDisconnect returns a backoff policy maker that calls notify. The client
+// asks for a policy whenever a producer or consumer is disconnected, and gives
+// no other sign. Pair it with a MaxReconnectToBroker of zero.
+func onDisconnect(notify func()) func() backoff.Policy {
+	return func() backoff.Policy {
+		notify()
+		return backoff.NewDefaultBackoff()
+	}
+}
+
+var errDisconnected = errors.New("pulsar: the connection was lost, or the broker moved the topic")
+
+// await gives a context to a call that takes none. What the call makes after
+// the context has ended goes to discard, if that is set.
+func await[T any](ctx context.Context, call func() (T, error), discard func(T)) (T, error) {
+	var (
+		value T
+		err   error
+	)
+	done := make(chan struct{})
+	go func() {
+		value, err = call()
+		select {
+		case done <- struct{}{}:
+		case <-ctx.Done():
+			if err == nil && discard != nil {
+				discard(value)
+			}
+		}
+	}()
+	select {
+	case <-done:
+		return value, err
+	case <-ctx.Done():
+		var zero T
+		return zero, context.Cause(ctx)
+	}
+}
+
+// run is await for a call that makes nothing.
+func run(ctx context.Context, call func() error) error {
+	_, err := await(ctx, func() (struct{}, error) { return struct{}{}, call() }, nil)
+	return err
+}
+
+// pause sleeps, and reports false if the context ended first.
+func pause(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-time.After(d):
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}
+
+// refusals sorts the broker's error codes, which the client passes on as text.
+// Anything else is taken to be temporary.
+var refusals = []struct {
+	code   string
+	kind   error
+	wayOut string
+}{
+	{"TopicNotFound", driver.ErrNotFound, "create the topic and its namespace, or set Provision with an admin URL"},
+	{"SubscriptionNotFound", driver.ErrNotFound, "create the subscription, since the broker does not allow clients to"},
+	{"ConsumerBusy", driver.ErrUnsupported, "an Exclusive subscription takes one member, and all members need one type: " +
+		"set Unordered for Shared, or use pulsar.KeyShared or pulsar.Failover"},
+	{"AuthorizationError", driver.ErrRejected, "grant this role produce and consume"},
+	{"AuthenticationError", driver.ErrRejected, "check the token"},
+	{"TopicTerminated", driver.ErrRejected, "publish to another topic"},
+	{"IncompatibleSchema", driver.ErrRejected, "turn off schema validation on the topic"},
+	{"InvalidTopicName", driver.ErrRejected, "rename the topic"},
+	{"NotAllowedError", driver.ErrRejected, "check the namespace's policies"},
+}
+
+// explain gives a kind and a way out to an error from the client.
+func explain(err error, format string, args ...any) error {
+	doing := fmt.Sprintf(format, args...)
+	for _, r := range refusals {
+		if strings.Contains(err.Error(), r.code) {
+			return driver.Errorf(r.kind, "pulsar: %s: %w: %s", doing, err, r.wayOut)
+		}
+	}
+	return driver.Errorf(driver.ErrUnavailable, "pulsar: %s: %w", doing, err)
+}
+
+func isDenied(err error) bool { return strings.Contains(err.Error(), "AuthorizationError") }

@@ -1,0 +1,206 @@
+// Package pulsar is Ferry's driver for Apache Pulsar. Importing it registers
+// the URL schemes pulsar and pulsar+ssl:
+//
+//	pulsar://host:6650/tenant/namespace?admin=http://host:8080
+//
+// A topic is a persistent topic, and a group is a subscription: Key_Shared, or
+// Shared if it is unordered. See docs/pulsar.md for parameters and ceilings.
+package pulsar
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+	"unicode/utf8"
+
+	native "github.com/apache/pulsar-client-go/pulsar"
+
+	"github.com/ferry/ferry/broker/driver"
+)
+
+const system = "pulsar"
+
+func init() {
+	driver.Register("pulsar", open)
+	driver.Register("pulsar+ssl", open)
+}
+
+func open(ctx context.Context, url string, env driver.Env) (driver.Driver, error) {
+	cfg, err := parseURL(url, env)
+	if err != nil {
+		return nil, err
+	}
+	d, err := New(ctx, cfg)
+	if err != nil {
+		return nil, err
+	}
+	return d, nil
+}
+
+// Driver is a connection to a Pulsar cluster. Pass it to broker.New.
+type Driver struct {
+	cfg       Config
+	client    native.Client
+	ownClient bool
+	admin     *admin // nil without Config.AdminURL
+	// recheck is how often topics are checked for added partitions.
+	recheck time.Duration
+
+	// life ends with Close, which then waits for tasks.
+	life  context.Context
+	stop  context.CancelFunc
+	tasks sync.WaitGroup
+	ping  atomic.Pointer[ping]
+
+	mu      sync.Mutex
+	senders map[topic]*sender
+}
+
+// New connects to Pulsar. It fails at once if no host answers, the credentials
+// are refused or the namespace is missing. The context covers only the connecting.
+func New(ctx context.Context, cfg Config) (*Driver, error) {
+	cfg, err := cfg.complete()
+	if err != nil {
+		return nil, err
+	}
+	provider, err := credentials(cfg)
+	if err != nil {
+		return nil, err
+	}
+	d := &Driver{cfg: cfg, client: cfg.Client, recheck: time.Minute, senders: map[topic]*sender{}}
+	d.life, d.stop = context.WithCancel(context.Background())
+	if d.client == nil {
+		if err := d.connect(ctx, provider); err != nil {
+			d.stop()
+			return nil, err
+		}
+	}
+	if d.cfg.MaxMessageBytes == 0 {
+		d.cfg.MaxMessageBytes = defaultMaxMessageBytes
+	}
+	err = d.Ping(ctx)
+	if err == nil && cfg.AdminURL != "" {
+		d.admin = newAdmin(cfg, provider)
+		err = d.admin.check(ctx, d.pingTopic())
+	}
+	if err != nil {
+		_ = d.Close(ctx) // the first error is the one that matters
+		return nil, err
+	}
+	return d, nil
+}
+
+// Client returns the native client. The driver closes it, unless it came from Config.
+func (d *Driver) Client() native.Client { return d.client }
+
+// Abilities implements [driver.Driver]. At most once is absent because the
+// broker confirms an acknowledgement before it has stored it.
+func (d *Driver) Abilities() driver.Abilities {
+	return driver.Abilities{
+		System: system, Durable: true, History: true, Positions: true,
+		Binding: driver.Binding{Prefix: "ce_", ContentType: "content-type", NativeKey: true, NativeNil: true, Native: isProperty},
+	}
+}
+
+// isProperty accepts text, which is all that other clients can read, under a
+// name outside the broker's own prefix.
+func isProperty(h driver.Header) bool {
+	return h.Name != "" && !strings.HasPrefix(h.Name, "__") && utf8.ValidString(h.Name) && utf8.ValidString(h.Value)
+}
+
+// Topic implements [driver.Driver].
+func (d *Driver) Topic(ctx context.Context, spec driver.TopicSpec) (driver.Sender, error) {
+	t := topic{name: d.topicName(spec.Name), create: spec.Create}
+	if spec.DeadLetters {
+		t.role = forDeadLetters
+	}
+	return d.sender(ctx, t)
+}
+
+// Private implements [driver.Driver].
+func (d *Driver) Private(ctx context.Context, spec driver.GroupSpec) (driver.Sender, error) {
+	return d.sender(ctx, topic{name: d.privateName(spec.Topic, spec.Name), role: forRetries})
+}
+
+// ping is one round trip, shared by all who ask while it lasts: the client
+// retries a lookup for its whole operation timeout, and cannot be stopped.
+type ping struct {
+	done chan struct{}
+	err  error
+}
+
+// Ping implements [driver.Driver].
+func (d *Driver) Ping(ctx context.Context) error {
+	p := &ping{done: make(chan struct{})}
+	for !d.ping.CompareAndSwap(nil, p) {
+		if running := d.ping.Load(); running != nil {
+			return d.awaitPing(ctx, running)
+		}
+	}
+	go func() {
+		_, p.err = d.client.TopicPartitions(d.pingTopic())
+		d.ping.Store(nil)
+		close(p.done)
+	}()
+	return d.awaitPing(ctx, p)
+}
+
+// pingTopic is named like a partition, so that a lookup never creates it.
+func (d *Driver) pingTopic() string {
+	return "persistent://" + d.cfg.Namespace + "/ferry:ping" + partitionInfix + "0"
+}
+
+func (d *Driver) awaitPing(ctx context.Context, p *ping) error {
+	ctx, cancel := context.WithTimeout(ctx, d.cfg.Lease)
+	defer cancel()
+	select {
+	case <-ctx.Done():
+		return driver.Errorf(driver.ErrUnavailable, "pulsar: the broker does not answer: %w", ctx.Err())
+	case <-p.done:
+	}
+	// A role may have rights on single topics only, and a refusal is an answer too.
+	if p.err == nil || isDenied(p.err) {
+		return nil
+	}
+	err := explain(p.err, "looking up namespace %s", d.cfg.Namespace)
+	if errors.Is(err, driver.ErrNotFound) {
+		return nil
+	}
+	return err
+}
+
+// Close implements [driver.Driver].
+func (d *Driver) Close(ctx context.Context) error {
+	d.mu.Lock()
+	d.stop()
+	d.mu.Unlock()
+	if d.admin != nil {
+		d.admin.close()
+	}
+	err := run(ctx, func() error {
+		d.tasks.Wait()
+		if d.ownClient {
+			d.client.Close()
+		}
+		return nil
+	})
+	if err != nil {
+		return fmt.Errorf("pulsar: closing: %w", err)
+	}
+	return nil
+}
+
+// spawn runs a task that Close waits for, and reports false once it is too late.
+func (d *Driver) spawn(task func()) bool {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.life.Err() != nil {
+		return false
+	}
+	d.tasks.Go(task)
+	return true
+}

@@ -1,0 +1,124 @@
+package pulsar
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"log/slog"
+	"sync"
+
+	native "github.com/apache/pulsar-client-go/pulsar"
+
+	"github.com/ferry/ferry/broker/driver"
+)
+
+// group is a subscription on a topic, and one on the group's private topic.
+type group struct {
+	d      *Driver
+	spec   driver.GroupSpec
+	logger *slog.Logger
+	feeds  []*feed
+	depth  depth
+	// mixedBatch logs the first batch that Key_Shared cannot keep in order.
+	mixedBatch sync.Once
+}
+
+// feed is one of a group's subscriptions.
+type feed struct {
+	topic        topic
+	subscription string
+	kind         native.SubscriptionType
+}
+
+// Group implements [driver.Driver].
+func (d *Driver) Group(ctx context.Context, spec driver.GroupSpec) (driver.Group, error) {
+	s, err := d.settingsOf(spec)
+	if err != nil {
+		return nil, err
+	}
+	g := &group{d: d, spec: spec, logger: cmp.Or(spec.Logger, d.cfg.Logger)}
+	g.depth.size = min(max(spec.Window/2, minDepth), defaultDepth)
+	if err := g.add(ctx, &feed{topic{name: s.topic, create: spec.Create}, s.subscription, s.kind}, spec.Start); err != nil {
+		return nil, err
+	}
+	if spec.Inspect {
+		return g, nil
+	}
+	// Only these two types honour delays.
+	private := &feed{topic{d.privateName(spec.Topic, spec.Name), forRetries, spec.Create}, escape(spec.Name), native.KeyShared}
+	if spec.Unordered {
+		private.kind = native.Shared
+	}
+	err = g.add(ctx, private, driver.Start{})
+	if !spec.Create && (errors.Is(err, driver.ErrNotFound) || errors.Is(err, driver.ErrRejected)) {
+		g.logger.InfoContext(ctx, "pulsar: without its private topic, the group retries in place and cannot be redriven to", "error", err)
+	} else if err != nil {
+		return nil, err
+	}
+	return g, nil
+}
+
+// add stores where a feed starts on each partition.
+func (g *group) add(ctx context.Context, f *feed, start driver.Start) error {
+	partitions, err := g.d.prepare(ctx, f.topic)
+	if err != nil {
+		return err
+	}
+	position := native.SubscriptionPositionEarliest
+	if start.Latest {
+		position = native.SubscriptionPositionLatest
+	}
+	err = each(len(partitions), func(i int) error {
+		if !start.Time.IsZero() {
+			if err := g.d.admin.createSubscriptionAt(ctx, partitions[i], f.subscription, start.Time); err != nil {
+				return err
+			}
+		}
+		return g.d.createSubscription(ctx, partitions[i], f.subscription, f.kind, position)
+	})
+	if err == nil {
+		g.feeds = append(g.feeds, f)
+	}
+	return err
+}
+
+// each calls do for 0 to n-1, several at a time, and returns one of the errors.
+func each(n int, do func(i int) error) error {
+	errs := make([]error, n)
+	slots := make(chan struct{}, 16)
+	var calls sync.WaitGroup
+	for i := range n {
+		slots <- struct{}{}
+		calls.Go(func() {
+			errs[i] = do(i)
+			<-slots
+		})
+	}
+	calls.Wait()
+	return cmp.Or(errs...)
+}
+
+func (g *group) Backlog(ctx context.Context) (int64, error) {
+	if g.d.admin == nil {
+		return -1, nil
+	}
+	// A retry is stored before its original is acknowledged, so counting the
+	// private topic last cannot miss a message that moves meanwhile.
+	var total int64
+	for _, f := range g.feeds {
+		partitions, err := g.d.partitions(ctx, f.topic.name)
+		if err != nil {
+			return -1, err
+		}
+		for _, partition := range partitions {
+			n, err := g.d.admin.backlog(ctx, partition, f.subscription)
+			if err != nil || n < 0 {
+				return -1, err
+			}
+			total += n
+		}
+	}
+	return total, nil
+}
+
+func (g *group) Close(context.Context) error { return nil }

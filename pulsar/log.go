@@ -1,0 +1,105 @@
+package pulsar
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/apache/pulsar-client-go/pulsar/log"
+)
+
+// clientLog passes the client's logs to slog, each a level lower: the client
+// reports routine work as information, and as errors what the driver recovers
+// from or returns. Its debug lines hold message bodies, and are dropped.
+type clientLog struct {
+	logger    *slog.Logger // nil discards
+	attrs     []slog.Attr
+	err       error
+	handshake *handshake // set only by greet
+}
+
+func (l *clientLog) with(fields log.Fields) *clientLog {
+	sub := *l
+	sub.attrs = slices.Clip(l.attrs)
+	for name, value := range fields {
+		if name != "properties" { // a message's headers
+			sub.attrs = append(sub.attrs, slog.Any(name, value))
+		}
+	}
+	return &sub
+}
+
+func (l *clientLog) SubLogger(fields log.Fields) log.Logger { return l.with(fields) }
+func (l *clientLog) WithFields(fields log.Fields) log.Entry { return l.with(fields) }
+func (l *clientLog) WithField(name string, v any) log.Entry { return l.with(log.Fields{name: v}) }
+
+func (l *clientLog) WithError(err error) log.Entry {
+	sub := l.with(log.Fields{"error": err})
+	sub.err = err
+	return sub
+}
+
+func (l *clientLog) Debug(args ...any) {
+	if l.handshake != nil {
+		l.handshake.noteSize(args)
+	}
+}
+
+func (l *clientLog) Debugf(string, ...any)        {}
+func (l *clientLog) Info(args ...any)             { l.write(slog.LevelDebug, fmt.Sprint(args...)) }
+func (l *clientLog) Infof(f string, args ...any)  { l.write(slog.LevelDebug, fmt.Sprintf(f, args...)) }
+func (l *clientLog) Warn(args ...any)             { l.write(slog.LevelInfo, fmt.Sprint(args...)) }
+func (l *clientLog) Warnf(f string, args ...any)  { l.write(slog.LevelInfo, fmt.Sprintf(f, args...)) }
+func (l *clientLog) Error(args ...any)            { l.write(slog.LevelWarn, fmt.Sprint(args...)) }
+func (l *clientLog) Errorf(f string, args ...any) { l.write(slog.LevelWarn, fmt.Sprintf(f, args...)) }
+
+func (l *clientLog) write(level slog.Level, text string) {
+	if l.handshake != nil && level > slog.LevelDebug {
+		l.handshake.noteFailure(text, l.err)
+	}
+	if l.logger != nil {
+		l.logger.LogAttrs(context.Background(), level, "pulsar client: "+text, l.attrs...)
+	}
+}
+
+// handshake is what the client's log tells of a connection attempt.
+type handshake struct {
+	mu       sync.Mutex
+	maxBytes int
+	cause    error
+}
+
+var errRefused = errors.New("refused the connection")
+
+func (h *handshake) noteSize(args []any) {
+	if len(args) != 2 {
+		return
+	}
+	text, _ := args[0].(string)
+	if size, ok := args[1].(int32); ok && strings.Contains(text, "MaxMessageSize") {
+		h.mu.Lock()
+		defer h.mu.Unlock()
+		h.maxBytes = int(size)
+	}
+}
+
+func (h *handshake) noteFailure(text string, err error) {
+	if reason, ok := strings.CutPrefix(text, "Failed to establish connection with broker: "); ok {
+		err = fmt.Errorf("%w (%s)", errRefused, strings.Trim(reason, "'"))
+	}
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.cause == nil {
+		h.cause = err
+	}
+}
+
+func (h *handshake) result() (maxBytes int, cause error) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.maxBytes, h.cause
+}

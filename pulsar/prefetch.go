@@ -1,0 +1,185 @@
+package pulsar
+
+import (
+	"slices"
+	"sync"
+
+	native "github.com/apache/pulsar-client-go/pulsar"
+)
+
+// Sizes of the client's receiver queue, in messages.
+const (
+	minDepth     = 4
+	defaultDepth = 1000
+	maxDepth     = 1 << 15
+)
+
+// depth is the receiver queue's size for a group's next consumer.
+type depth struct {
+	mu   sync.Mutex
+	size int
+	// grown rules out shrinking, so that the two needs cannot take turns forever.
+	grown bool
+}
+
+// resize reports whether the size is now other than from.
+func (d *depth) resize(from, to int) bool {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	switch to = min(max(to, minDepth), maxDepth); {
+	case to > from:
+		d.size, d.grown = max(d.size, to), true
+	case !d.grown:
+		d.size = min(d.size, to)
+	}
+	return d.size != from
+}
+
+// prefetch stands between the client's receiver queue and Fetch, and makes up
+// for two things that the queue lacks.
+//
+// It has no bound in bytes. When large messages overfill it, the lane is
+// revoked, and the next has a shorter queue.
+//
+// It can overflow. For a batch that was partly acknowledged, the client grants
+// the broker permits that the broker never spent. A full queue then stops the
+// whole connection, acknowledgements and dead letters included. So the excess
+// is moved here; if that only brings more, the next lane has a longer queue.
+type prefetch struct {
+	source chan native.ConsumerMessage // unbuffered: each receive grants a permit
+	ready  chan struct{}
+	wake   chan struct{}
+	quit   chan struct{}
+	pump   sync.WaitGroup
+
+	size   int
+	depth  *depth
+	budget func() int
+	revoke func()
+
+	mu       sync.Mutex
+	messages []native.Message
+	taken    []native.Message
+	// entries counts what is in the client's queue, in the unit of its capacity.
+	entries int
+	// count and bytes cover both the client's queue and messages.
+	count, bytes int
+	// shedding drops everything, for the broker to redeliver after Close.
+	shedding bool
+}
+
+func newPrefetch(d *depth, budget func() int, revoke func()) *prefetch {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return &prefetch{
+		source: make(chan native.ConsumerMessage),
+		ready:  make(chan struct{}, 1), wake: make(chan struct{}, 1), quit: make(chan struct{}),
+		size: d.size, depth: d, budget: budget, revoke: revoke,
+	}
+}
+
+func signal(ch chan<- struct{}) {
+	select {
+	case ch <- struct{}{}:
+	default:
+	}
+}
+
+// received notes a message that is about to enter the client's queue.
+func (p *prefetch) received(bytes int, startsEntry bool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.count++
+	p.bytes += bytes
+	if startsEntry {
+		if p.entries++; p.entries > p.size {
+			signal(p.wake)
+		}
+	}
+	if budget := p.budget(); budget > 0 && p.bytes > budget && !p.shedding {
+		// A queue holds half as much again with this buffer; the rest is headroom.
+		if fits := budget / (p.bytes/p.count + 1) / 3; fits < p.size && p.depth.resize(p.size, fits) {
+			p.shed()
+		}
+	}
+}
+
+func (p *prefetch) shed() {
+	p.shedding, p.messages = true, nil
+	signal(p.wake)
+	p.revoke()
+}
+
+// outgrown reports whether the lane was revoked to change its queue's size.
+func (p *prefetch) outgrown() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.shedding
+}
+
+func (p *prefetch) start() {
+	p.pump.Go(func() {
+		last, source := noEntry, p.source
+		for {
+			var m native.Message
+			select {
+			case <-p.quit:
+				return
+			case <-p.wake:
+			case next := <-source:
+				m = next.Message
+			}
+			source = nil
+			if p.store(m, &last) {
+				source = p.source
+			}
+		}
+	})
+}
+
+// store keeps a message, if there is one, and reports whether to receive another.
+func (p *prefetch) store(m native.Message, last *entry) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if m != nil {
+		if at := entryOf(m.ID()); at != *last {
+			*last = at
+			p.entries--
+		}
+		if !p.shedding {
+			p.messages = append(p.messages, m)
+			signal(p.ready)
+		}
+		if len(p.messages) > 2*p.size && p.entries > p.size {
+			p.depth.resize(p.size, 4*p.size)
+			p.shed()
+		}
+	}
+	return p.entries > p.size || !p.shedding && len(p.messages) < p.size/2
+}
+
+// take returns up to n messages, valid until the next call.
+func (p *prefetch) take(n, maxBytes int) []native.Message {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.taken = p.taken[:0]
+	bytes := 0
+	for _, m := range p.messages[:min(n, len(p.messages))] {
+		p.taken = append(p.taken, m)
+		if bytes += weight(m); bytes >= maxBytes {
+			break
+		}
+	}
+	if len(p.messages) >= p.size/2 {
+		signal(p.wake)
+	}
+	p.messages = slices.Delete(p.messages, 0, len(p.taken))
+	p.count -= len(p.taken)
+	p.bytes -= bytes
+	return p.taken
+}
+
+func (p *prefetch) stop() {
+	close(p.quit)
+	p.pump.Wait()
+}

@@ -1,0 +1,219 @@
+package pulsar
+
+import (
+	"context"
+	"errors"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	native "github.com/apache/pulsar-client-go/pulsar"
+
+	"github.com/ferry/ferry/broker/driver"
+)
+
+// mode is how a producer packs messages, which the client fixes for its life.
+type mode int
+
+const (
+	// byKey gives each key a batch of its own. Key_Shared routes a whole batch
+	// by its first key, so no other batching keeps order.
+	byKey mode = iota
+	singly
+	// uncompressed is singly for empty bodies, which the client's consumer
+	// would hand over still compressed.
+	uncompressed
+	modes
+)
+
+// partition holds the producers of one partition, each made when first needed.
+type partition struct {
+	d         *Driver
+	topic     topic
+	name      string
+	attaching chan struct{} // a lock that a context can give up on
+	producers [modes]atomic.Pointer[producer]
+}
+
+// modeFor batches when keys repeat. A batch of one costs more than the bare
+// message; the client never batches a delayed one, and would let it overtake;
+// and it leaves the ordering key off a batch, which then goes to the wrong member.
+func (p *partition) modeFor(records []*outgoing) mode {
+	batchable, hasEmpty := true, false
+	for _, out := range records {
+		batchable = batchable && !out.large && out.msg.DeliverAt.IsZero() && out.msg.OrderingKey == ""
+		hasEmpty = hasEmpty || out.msg.Payload != nil && len(out.msg.Payload) == 0
+	}
+	switch {
+	case batchable && keysRepeat(records):
+		return byKey
+	case hasEmpty && p.d.cfg.Compression != "none":
+		return uncompressed
+	}
+	return singly
+}
+
+// keysRepeat reports whether there are at least two records for each key.
+func keysRepeat(records []*outgoing) bool {
+	keys := map[string]struct{}{}
+	for _, out := range records {
+		if keys[out.key] = struct{}{}; 2*len(keys) > len(records) {
+			return false
+		}
+	}
+	return true
+}
+
+// producer returns a live producer, attaching one if need be.
+func (p *partition) producer(ctx context.Context, m mode) (*producer, error) {
+	if current := p.producers[m].Load(); current != nil && current.life.Err() == nil {
+		return current, nil
+	}
+	select {
+	case p.attaching <- struct{}{}:
+		defer func() { <-p.attaching }()
+	case <-ctx.Done():
+		return nil, explain(ctx.Err(), "attaching to %s", p.name)
+	}
+	if current := p.producers[m].Load(); current != nil {
+		if current.life.Err() == nil {
+			return current, nil
+		}
+		// The topic may have been deleted, and attaching would bring it back unasked.
+		if _, err := p.d.prepare(ctx, p.topic); err != nil {
+			return nil, err
+		}
+	}
+	fresh, err := await(ctx, func() (*producer, error) { return p.attach(m) }, func(late *producer) { late.retire(errClosed) })
+	if err != nil {
+		return nil, explain(err, "attaching to %s", p.name)
+	}
+	p.producers[m].Store(fresh)
+	return fresh, nil
+}
+
+func (p *partition) attach(m mode) (*producer, error) {
+	fresh := &producer{batches: m == byKey}
+	fresh.life, fresh.retire = context.WithCancelCause(p.d.life)
+	options := native.ProducerOptions{
+		Topic:                           p.name,
+		Properties:                      map[string]string{"source": p.d.cfg.Source},
+		MaxReconnectToBroker:            new(uint),
+		BackOffPolicyFunc:               onDisconnect(func() { fresh.retire(errDisconnected) }),
+		SendTimeout:                     -1, // it would fail old messages and go on to send their successors
+		MaxPendingMessages:              maxBatch * maxSends,
+		PartitionsAutoDiscoveryInterval: never,
+		DisableBatching:                 m != byKey,
+		BatcherBuilderType:              native.KeyBasedBatchBuilder,
+		BatchingMaxMessages:             maxBatch,
+		BatchingMaxSize:                 uint(p.d.batchBytes()),
+		BatchingMaxPublishDelay:         time.Second, // every write flushes
+	}
+	if m != uncompressed {
+		options.CompressionType = compressions[p.d.cfg.Compression]
+	}
+	var err error
+	if fresh.native, err = p.d.client.CreateProducer(options); err != nil {
+		fresh.retire(err)
+		return nil, err
+	}
+	if !p.d.spawn(fresh.closeWhenRetired) {
+		fresh.native.Close()
+		return nil, errClosed
+	}
+	return fresh, nil
+}
+
+// producer lasts for one connection and is retired at its first failure, so
+// what the broker stored of its messages is always a prefix of each key's.
+type producer struct {
+	native  native.Producer
+	batches bool
+	life    context.Context
+	retire  context.CancelCauseFunc
+
+	// inUse keeps Close from overlapping other calls, which would panic.
+	inUse sync.RWMutex
+	// queueing keeps sequence numbers in the order sent, or a broker with
+	// deduplication would drop messages and confirm them.
+	queueing sync.Mutex
+}
+
+func (p *producer) closeWhenRetired() {
+	<-p.life.Done()
+	p.inUse.Lock()
+	defer p.inUse.Unlock()
+	// Only flushed messages give back their share of the client's memory limit.
+	ctx, cancel := context.WithTimeout(context.Background(), 100*time.Millisecond)
+	defer cancel()
+	_ = p.native.FlushWithCtx(ctx) // their fate was reported already
+	p.native.Close()
+}
+
+var errOversize = errors.New("it exceeds the broker's maxMessageSize")
+
+// flight gathers the outcomes of one write. They may come after it has returned.
+type flight struct {
+	confirmed []atomic.Bool
+	oversize  atomic.Pointer[outgoing]
+	left      atomic.Int32
+	landed    chan struct{}
+}
+
+// write sends records once, and returns those that were not confirmed.
+func (p *producer) write(ctx context.Context, records []*outgoing) ([]*outgoing, error) {
+	stop := context.AfterFunc(ctx, func() { p.retire(context.Cause(ctx)) })
+	defer stop()
+	f := &flight{confirmed: make([]atomic.Bool, len(records)), landed: make(chan struct{})}
+	f.left.Store(int32(len(records)))
+	p.queue(records, f)
+	select {
+	case <-f.landed:
+	case <-p.life.Done():
+	}
+
+	var left []*outgoing
+	for i, out := range records {
+		if !f.confirmed[i].Load() {
+			left = append(left, out)
+		}
+	}
+	if left == nil {
+		return nil, nil
+	}
+	if out := f.oversize.Load(); out != nil {
+		out.err = driver.Errorf(driver.ErrTooLarge, "pulsar: %w: set Config.MaxMessageBytes to match", errOversize)
+		return left, errOversize
+	}
+	return left, explain(context.Cause(p.life), "sending")
+}
+
+func (p *producer) queue(records []*outgoing, f *flight) {
+	p.inUse.RLock()
+	defer p.inUse.RUnlock()
+	p.queueing.Lock()
+	for i, out := range records {
+		if p.life.Err() != nil {
+			break
+		}
+		out.written = true
+		p.native.SendAsync(p.life, &out.msg, func(_ native.MessageID, _ *native.ProducerMessage, err error) {
+			switch {
+			case err == nil:
+				f.confirmed[i].Store(true)
+			case strings.Contains(err.Error(), "MaxMessageSize"):
+				f.oversize.Store(out)
+			default:
+				p.retire(err)
+			}
+			if f.left.Add(-1) == 0 {
+				close(f.landed)
+			}
+		})
+	}
+	p.queueing.Unlock()
+	if p.batches && p.life.Err() == nil {
+		_ = p.native.FlushWithCtx(p.life) // the callbacks have the outcomes
+	}
+}

@@ -1,0 +1,190 @@
+package pulsar
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	native "github.com/apache/pulsar-client-go/pulsar"
+
+	"github.com/ferry/ferry/broker/driver"
+)
+
+const (
+	maxBatch = 1024
+	maxSends = 4
+)
+
+// sender writes to one topic. It picks partitions itself, because the client's
+// partitioned producer flushes them one after another and fails as a whole.
+type sender struct {
+	d          *Driver
+	hash       func(string) uint32
+	partitions atomic.Pointer[[]*partition]
+	turn       atomic.Uint32 // spreads records that have no key
+}
+
+// outgoing is one record of a Send, and its fate.
+type outgoing struct {
+	msg   native.ProducerMessage
+	key   string
+	large bool // too big to share a batch
+	// written means that the broker may have it.
+	written bool
+	err     error
+}
+
+func (d *Driver) sender(ctx context.Context, t topic) (driver.Sender, error) {
+	names, err := d.prepare(ctx, t)
+	if err != nil {
+		return nil, err
+	}
+	d.mu.Lock()
+	s, known := d.senders[t]
+	if !known {
+		s = &sender{d: d, hash: partitioners[d.cfg.Partitioner]}
+		s.partitions.Store(new([]*partition))
+		s.grow(t, names)
+		d.senders[t] = s
+	}
+	d.mu.Unlock()
+	if !known {
+		d.spawn(func() { d.watchPartitions(d.life, t.name, len(names), func(names []string) { s.grow(t, names) }) })
+	}
+	// Attaching now shows a missing right early, and lets the broker create the topic.
+	if _, err := (*s.partitions.Load())[0].producer(ctx, singly); err != nil {
+		return nil, err
+	}
+	return s, nil
+}
+
+func (s *sender) grow(t topic, names []string) {
+	partitions := slices.Clone(*s.partitions.Load())
+	for _, name := range names[len(partitions):] {
+		partitions = append(partitions, &partition{d: s.d, topic: t, name: name, attaching: make(chan struct{}, 1)})
+	}
+	s.partitions.Store(&partitions)
+}
+
+func (s *sender) Traits() driver.Traits {
+	return driver.Traits{MaxBatch: maxBatch, MaxSends: maxSends, Prefix: true, Delays: true}
+}
+
+func (s *sender) Check(r *driver.Record, spare int) error {
+	size := wireSize(r) + spare
+	if s.d.cfg.Compression != "none" {
+		size += len(r.Body) / 128 // what will not compress grows a little
+	}
+	if limit := s.d.cfg.MaxMessageBytes; size > limit {
+		return driver.Errorf(driver.ErrTooLarge,
+			"pulsar: the message needs %d bytes with its headers, over the limit of %d: send less, or raise the broker's maxMessageSize", size, limit)
+	}
+	return nil
+}
+
+func (s *sender) Send(ctx context.Context, records []driver.Record) []error {
+	partitions := *s.partitions.Load()
+	all := make([]outgoing, len(records))
+	shares := make([][]*outgoing, len(partitions))
+	for i := range records {
+		r, out := &records[i], &all[i]
+		encode(r, &out.msg)
+		out.key, out.large = r.Key, wireSize(r) > s.d.batchBytes()
+		n := s.pick(r.Key, len(partitions))
+		if shares[n] == nil {
+			shares[n] = make([]*outgoing, 0, len(records)/len(partitions)+1)
+		}
+		shares[n] = append(shares[n], out)
+	}
+
+	var sending sync.WaitGroup
+	for n, share := range shares {
+		switch len(share) {
+		case 0:
+		case len(records):
+			partitions[n].send(ctx, share)
+		default:
+			sending.Go(func() { partitions[n].send(ctx, share) })
+		}
+	}
+	sending.Wait()
+
+	var errs []error
+	for i := range all {
+		if all[i].err != nil {
+			if errs == nil {
+				errs = make([]error, len(all))
+			}
+			errs[i] = all[i].err
+		}
+	}
+	return errs
+}
+
+func (s *sender) pick(key string, partitions int) int {
+	switch {
+	case partitions == 1:
+		return 0
+	case key == "":
+		return int(s.turn.Add(1) % uint32(partitions))
+	}
+	return int(s.hash(key) % uint32(partitions))
+}
+
+// batchBytes leaves room for a batch to overshoot by a record, and to repeat
+// its first record's headers.
+func (d *Driver) batchBytes() int { return min(128<<10, d.cfg.MaxMessageBytes/4) }
+
+// send writes records in order, and stops at the first that fails. It waits
+// after each large one, which a lower limit than we know of could refuse alone.
+func (p *partition) send(ctx context.Context, records []*outgoing) {
+	mode := p.modeFor(records)
+	for len(records) > 0 {
+		n := slices.IndexFunc(records, func(out *outgoing) bool { return out.large }) + 1
+		if n == 0 {
+			n = len(records)
+		}
+		left, err := p.deliver(ctx, mode, records[:n])
+		records = records[n:]
+		if err == nil {
+			continue
+		}
+		for _, out := range slices.Concat(left, records) {
+			switch {
+			case errors.Is(out.err, driver.ErrTooLarge):
+			case out.written:
+				// The cause's kind would claim that the record was not stored.
+				out.err = fmt.Errorf("pulsar: %s did not confirm the message: %s", p.name, err.Error())
+			case driver.Rejected(err):
+				out.err = err
+			default:
+				out.err = driver.Errorf(driver.ErrRejected, "pulsar: not sent to %s, after an earlier message failed: %w", p.name, err)
+			}
+		}
+		return
+	}
+}
+
+// deliver returns the records that it could not get confirmed, and why. Brokers
+// move topics in the ordinary course of things, so what was on its way then is
+// sent again, and may be stored twice.
+func (p *partition) deliver(ctx context.Context, mode mode, records []*outgoing) ([]*outgoing, error) {
+	for wait := 10 * time.Millisecond; ; wait = min(2*wait, time.Second) {
+		producer, err := p.producer(ctx, mode)
+		switch {
+		case err == nil:
+			if records, err = producer.write(ctx, records); err == nil || errors.Is(err, errOversize) {
+				return records, err
+			}
+		case !records[0].written || !errors.Is(err, driver.ErrUnavailable):
+			return records, err
+		}
+		if !pause(ctx, wait) {
+			return records, err
+		}
+	}
+}

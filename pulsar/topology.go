@@ -1,0 +1,171 @@
+package pulsar
+
+import (
+	"context"
+	"errors"
+	"math"
+	"regexp"
+	"strings"
+	"time"
+
+	native "github.com/apache/pulsar-client-go/pulsar"
+
+	"github.com/ferry/ferry/broker/driver"
+)
+
+// Ferry's own names have neither "=" nor ":", so no name that is escaped with
+// the one or joined with the other can collide.
+const (
+	// partitionInfix makes brokers and clients take a topic for a partition.
+	partitionInfix = "-partition-"
+	privateSuffix  = ":ferry-v1"
+	// keeperSubscription never reads, so that its topic keeps every message.
+	keeperSubscription = "keep:ferry-v1"
+)
+
+// escape avoids the names that mean something to Pulsar or in its admin paths.
+func escape(name string) string {
+	if strings.HasPrefix(name, ".") || strings.HasPrefix(name, "__") || strings.HasPrefix(name, "pulsar.") {
+		name = "=" + name
+	}
+	return strings.ReplaceAll(name, "-partition", "-partition=")
+}
+
+func (d *Driver) topicName(name string) string {
+	if foreign, ok := d.cfg.Topics[name]; ok {
+		return foreign
+	}
+	return "persistent://" + d.cfg.Namespace + "/" + escape(name)
+}
+
+func (d *Driver) privateName(topic, group string) string {
+	return "persistent://" + d.cfg.Namespace + "/" + escape(topic) + ":" + escape(group) + privateSuffix
+}
+
+type role int
+
+const (
+	forMessages role = iota
+	forRetries
+	forDeadLetters
+)
+
+// topic is a full name, with what it takes to make the topic again.
+type topic struct {
+	name   string
+	role   role
+	create bool
+}
+
+// prepare checks or creates a topic, and returns its partitions' names.
+// Without the admin API, a missing topic appears when it is first attached to.
+func (d *Driver) prepare(ctx context.Context, t topic) ([]string, error) {
+	if d.admin != nil || !t.create {
+		switch found, err := d.exists(ctx, t.name); {
+		case err != nil:
+			return nil, err
+		case !found && !t.create:
+			return nil, driver.Errorf(driver.ErrNotFound, "pulsar: topic %s does not exist: create it, or set Provision", t.name)
+		case !found:
+			if err := d.admin.create(ctx, t, d.cfg); err != nil {
+				return nil, err
+			}
+		}
+	}
+	partitions, err := d.partitions(ctx, t.name)
+	if err != nil || t.role != forDeadLetters {
+		return partitions, err
+	}
+	for _, partition := range partitions {
+		err := d.createSubscription(ctx, partition, keeperSubscription, native.Shared, native.SubscriptionPositionEarliest)
+		if errors.Is(err, driver.ErrRejected) || errors.Is(err, driver.ErrNotFound) {
+			d.cfg.Logger.WarnContext(ctx, "pulsar: dead letters last only as long as the topic's retention, or a subscription of yours, keeps them",
+				"topic", t.name, "error", err)
+			break
+		} else if err != nil {
+			return nil, err
+		}
+	}
+	return partitions, nil
+}
+
+func (d *Driver) partitions(ctx context.Context, topic string) ([]string, error) {
+	names, err := await(ctx, func() ([]string, error) { return d.client.TopicPartitions(topic) }, nil)
+	if err != nil {
+		return nil, explain(err, "looking up topic %s", topic)
+	}
+	return names, nil
+}
+
+// watchPartitions calls grown with all the partitions whenever some were added,
+// until the context ends.
+func (d *Driver) watchPartitions(ctx context.Context, topic string, known int, grown func([]string)) {
+	for pause(ctx, d.recheck) {
+		if names, err := d.partitions(ctx, topic); err == nil && len(names) > known {
+			d.cfg.Logger.WarnContext(ctx, "pulsar: partitions were added, which moves keys: a key's newer messages may overtake its older ones",
+				"topic", topic, "before", known, "after", len(names))
+			known = len(names)
+			grown(names)
+		}
+	}
+}
+
+// exists looks for a topic without letting the broker create it.
+func (d *Driver) exists(ctx context.Context, topic string) (bool, error) {
+	if d.admin != nil {
+		return d.admin.exists(ctx, topic)
+	}
+	// Of the client's calls, only a pattern consumer lists topics rather than creating them.
+	whole, _, _ := strings.Cut(topic, partitionInfix)
+	local := strings.LastIndexByte(whole, '/') + 1
+	found, err := await(ctx, func() (bool, error) {
+		consumer, err := d.client.Subscribe(native.ConsumerOptions{
+			TopicsPattern:       whole[:local] + regexp.QuoteMeta(whole[local:]) + "$",
+			SubscriptionName:    "check" + privateSuffix,
+			SubscriptionMode:    native.NonDurable,
+			Type:                native.Shared,
+			ReceiverQueueSize:   1,
+			AutoDiscoveryPeriod: never,
+		})
+		if err != nil {
+			return false, err
+		}
+		defer consumer.Close()
+		ends, err := consumer.GetLastMessageIDs()
+		return len(ends) > 0, err
+	}, nil)
+	if err == nil {
+		return found, nil
+	}
+	err = explain(err, "looking for topic %s", topic)
+	if errors.Is(err, driver.ErrUnavailable) || strings.Contains(err.Error(), "TopicNotFound") {
+		return false, err
+	}
+	// The role may not list or may not subscribe. Attaching will tell.
+	return true, nil
+}
+
+// createSubscription stores a subscription's start, unless it has one, by
+// attaching to it for a moment.
+func (d *Driver) createSubscription(ctx context.Context, partition, name string, kind native.SubscriptionType,
+	start native.SubscriptionInitialPosition,
+) error {
+	err := run(ctx, func() error {
+		consumer, err := d.client.Subscribe(native.ConsumerOptions{
+			Topic: partition, SubscriptionName: name, Type: kind, SubscriptionInitialPosition: start,
+			ReceiverQueueSize: 1,
+			PriorityLevel:     math.MaxInt32, // last, so as not to displace an active Failover member
+		})
+		if err == nil {
+			consumer.Close()
+		}
+		return err
+	})
+	if err != nil {
+		return explain(err, "subscribing to %s as %s", partition, name)
+	}
+	return nil
+}
+
+// minutes rounds up to the unit of a retention policy.
+func minutes(d time.Duration) int64 { return int64((d-1)/time.Minute + 1) }
