@@ -4,7 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	native "github.com/apache/pulsar-client-go/pulsar"
@@ -22,6 +24,7 @@ type lane struct {
 	tenure    driver.Tenure
 	consumer  native.Consumer
 	prefetch  *prefetch
+	leaving   atomic.Bool
 	closed    chan struct{}
 
 	// calling keeps an abandoned acknowledgement from overlapping the
@@ -71,7 +74,7 @@ func (m *member) attach(ctx context.Context, f *feed, name string, partition int
 		Interceptors:                   native.ConsumerInterceptors{events{l}},
 	}
 	if f.kind == native.Failover {
-		options.PriorityLevel, options.EventListener = m.rank, events{l}
+		options.PriorityLevel, options.EventListener = seniority(), events{l}
 	}
 	var err error
 	l.consumer, err = await(ctx, func() (native.Consumer, error) { return g.d.client.Subscribe(options) }, native.Consumer.Close)
@@ -81,6 +84,11 @@ func (m *member) attach(ctx context.Context, f *feed, name string, partition int
 	l.prefetch.start()
 	return l, nil
 }
+
+// seniority is a Failover priority that puts a later consumer further back. The
+// broker would otherwise hand over to a newcomer with messages still in
+// progress. It wraps every 248 days, when one newcomer does take over.
+func seniority() int { return int(time.Now().UnixMilli() / 10 % math.MaxInt32) }
 
 func (l *lane) Tenure() *driver.Tenure { return &l.tenure }
 
@@ -185,6 +193,7 @@ func (l *lane) call(ctx context.Context, do func() error) error {
 // negative acknowledgement would let later messages overtake.
 func (l *lane) Close(ctx context.Context, _ []driver.Receipt) error {
 	defer close(l.closed)
+	l.leaving.Store(true)
 	err := l.call(ctx, func() error {
 		l.consumer.Close()
 		l.prefetch.stop()
@@ -223,6 +232,12 @@ func (e events) BecameActive(native.Consumer, string, int32) { e.l.active = true
 func (e events) BecameInactive(native.Consumer, string, int32) {
 	if e.l.active {
 		e.l.tenure.Lose(errors.New("pulsar: the broker made another Failover member active"))
+	}
+}
+
+func (e events) OnConsumerClose(native.Consumer, error) {
+	if !e.l.leaving.Load() {
+		e.l.tenure.Lose(errors.New("pulsar: the client was closed"))
 	}
 }
 

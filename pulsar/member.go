@@ -3,10 +3,8 @@ package pulsar
 import (
 	"context"
 	"errors"
-	"math"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/ferry/ferry/broker/driver"
 )
@@ -15,9 +13,6 @@ import (
 type member struct {
 	g     *group
 	lanes chan *lane
-	// rank is a Failover priority, later for a later member. The broker would
-	// otherwise hand over to a newcomer at once, with messages still in progress.
-	rank int
 
 	life context.Context
 	end  context.CancelCauseFunc
@@ -27,13 +22,10 @@ type member struct {
 	partitions, detached atomic.Int32
 }
 
-// rankNow wraps every 248 days, when one newcomer displaces the active member.
-func rankNow() int { return int(time.Now().UnixMilli() / 10 % math.MaxInt32) }
-
 var errLeft = errors.New("pulsar: the member has left")
 
 func (g *group) Join(ctx context.Context) (driver.Member, error) {
-	m := &member{g: g, lanes: make(chan *lane), rank: rankNow()}
+	m := &member{g: g, lanes: make(chan *lane)}
 	m.life, m.end = context.WithCancelCause(g.d.life)
 	for _, f := range g.feeds {
 		partitions, err := g.d.prepare(ctx, f.topic)

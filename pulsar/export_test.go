@@ -1,0 +1,9 @@
+package pulsar
+
+import "time"
+
+// RecheckEvery shortens the wait between looks for added partitions.
+func (d *Driver) RecheckEvery(interval time.Duration) { d.recheck = interval }
+
+// Partitioners are the hash functions by name.
+var Partitioners = partitioners

@@ -1,0 +1,175 @@
+package pulsar_test
+
+import (
+	"bytes"
+	"context"
+	"crypto/rand"
+	"errors"
+	"net/http"
+	"slices"
+	"strconv"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/pulsar"
+)
+
+func TestBodiesSurviveEveryCompression(t *testing.T) {
+	t.Parallel()
+	for _, compression := range []string{"none", "lz4", "zstd", "snappy", "zlib"} {
+		t.Run(compression, func(t *testing.T) {
+			t.Parallel()
+			cfg := bare(shared(t))
+			cfg.Compression = compression
+			d, topic := connect(t, cfg), unique()
+			l, sender := join(t, d, groupSpec(topic)).lane(t, topic), topicSender(t, d, topic)
+			var records []driver.Record
+			for _, body := range [][]byte{nil, []byte("text"), bytes.Repeat([]byte{0, 0xff}, 500), {}} {
+				records = append(records, driver.Record{Key: "\xff\x00", Headers: []driver.Header{{Name: "h"}}, Body: body})
+			}
+			send(t, sender, records...)
+			for _, r := range records {
+				send(t, sender, r)
+			}
+			for i, got := range fetch(t, l, 2*len(records)) {
+				want := records[i%len(records)]
+				if got.Key != want.Key || !slices.Equal(got.Headers, want.Headers) || !bytes.Equal(got.Body, want.Body) || (got.Body == nil) != (want.Body == nil) {
+					t.Errorf("message %d came back as %+v", i, got)
+				}
+			}
+		})
+	}
+}
+
+func TestTheLargestRecordThatPassesCheckArrives(t *testing.T) {
+	t.Parallel()
+	cfg := bare(shared(t))
+	cfg.Compression = "lz4"
+	d, topic := connect(t, cfg), unique()
+	sender := topicSender(t, d, topic)
+	noise := make([]byte, 6<<20)
+	_, _ = rand.Read(noise)
+	r := driver.Record{Key: "k", Body: noise, Headers: []driver.Header{{Name: "h", Value: string(bytes.Repeat([]byte("v"), 1<<20))}}}
+	if err := sender.Check(&r, 0); !errors.Is(err, driver.ErrTooLarge) {
+		t.Fatalf("got %v, want ErrTooLarge", err)
+	}
+	for sender.Check(&r, 0) != nil {
+		r.Body = r.Body[:len(r.Body)-16]
+	}
+	send(t, sender, driver.Record{Key: "k", Body: []byte("first")}, r)
+	if got := fetch(t, join(t, d, groupSpec(topic)).lane(t, topic), 2)[1]; len(r.Body) < 3<<20 || !bytes.Equal(got.Body, r.Body) {
+		t.Fatalf("sent %d bytes and got %d", len(r.Body), len(got.Body))
+	}
+}
+
+func TestSuccessorsOfARefusedRecordAreNotStored(t *testing.T) {
+	t.Parallel()
+	server := shared(t)
+	d := connect(t, pulsar.Config{Client: nativeClient(t, server), MaxMessageBytes: 10 << 20, Logger: quiet})
+	topic := unique()
+	l, sender := join(t, d, groupSpec(topic)).lane(t, topic), topicSender(t, d, topic)
+	records := numbered(3, 1)
+	records[1].Body = make([]byte, 6<<20)
+
+	errs := sender.Send(deadline(t), records)
+	if errs == nil || errs[0] != nil || !errors.Is(errs[1], driver.ErrTooLarge) || !driver.Rejected(errs[2]) {
+		t.Fatalf("got %v", errs)
+	}
+	send(t, sender, driver.Record{Key: "k0", Body: []byte("next")})
+	if got := bodies(fetch(t, l, 2)); got != "0 next" {
+		t.Fatalf("the topic holds %q", got)
+	}
+}
+
+func TestUnansweredSendIsUnknownAndHarmsNoOther(t *testing.T) {
+	t.Parallel()
+	server := shared(t)
+	cfg, p := faulty(t, server)
+	topic := unique()
+	l := join(t, connect(t, bare(server)), groupSpec(topic)).lane(t, topic)
+	sender := topicSender(t, connect(t, cfg), topic)
+
+	p.DropReplies(true)
+	ctx, cancel := context.WithCancel(deadline(t))
+	result := make(chan []error)
+	go func() { result <- sender.Send(ctx, []driver.Record{{Key: "k", Body: []byte("A")}}) }()
+	fetch(t, l, 1)
+	cancel()
+	if errs := <-result; errs == nil || errs[0] == nil || driver.Rejected(errs[0]) {
+		t.Fatalf("a stored, unconfirmed record was reported as %v", errs)
+	}
+
+	p.DropReplies(false)
+	p.Cut()
+	eventually(t, "the next record is confirmed", func() bool {
+		return sender.Send(deadline(t), []driver.Record{{Key: "k", Body: []byte("B")}}) == nil
+	})
+	if got := bodies(fetch(t, l, 1)); got != "B" {
+		t.Fatalf("got %q, want B", got)
+	}
+}
+
+func TestSendsOutlastAMovingTopicInOrder(t *testing.T) {
+	t.Parallel()
+	server := shared(t)
+	d, topic := connect(t, bare(server)), unique()
+	spec := groupSpec(topic)
+	must(d.Group(deadline(t), spec))(t)
+	sender := topicSender(t, d, topic)
+
+	moving, moved := context.WithCancel(deadline(t))
+	var (
+		sending sync.WaitGroup
+		sent    int
+	)
+	sending.Go(func() {
+		for moving.Err() == nil {
+			records := numbered(10, 1+sent/10%2*9) // batched and not, in turn
+			for i := range records {
+				records[i].Body = strconv.AppendInt(nil, int64(sent+i), 10)
+			}
+			errs := sender.Send(deadline(t), records)
+			switch {
+			case errs == nil:
+				sent += len(records)
+			case !errors.Is(errs[0], driver.ErrUnavailable):
+				t.Errorf("a move failed a send: %v", errs)
+				return
+			}
+		}
+	})
+	for range 3 {
+		eventually(t, "messages flow", func() bool { return statsOf(t, server, topic, "g").MsgBacklog > 0 })
+		rest(t, server, http.MethodPut, topicPath(topic)+"/unload", "", nil)
+	}
+	moved()
+	sending.Wait()
+
+	l, seen, newest := join(t, d, spec).lane(t, topic), map[int]bool{}, map[string]int{}
+	for len(seen) < sent {
+		got := fetch(t, l, 1)[0]
+		n := must(strconv.Atoi(string(got.Body)))(t)
+		if !seen[n] && n < newest[got.Key] {
+			t.Fatalf("%d first came after %d on key %s", n, newest[got.Key], got.Key)
+		}
+		seen[n], newest[got.Key] = true, max(n, newest[got.Key])
+	}
+}
+
+func TestDelayedRecordIsWithheldByTheBroker(t *testing.T) {
+	t.Parallel()
+	d, topic := connect(t, bare(shared(t))), unique()
+	l, sender := join(t, d, groupSpec(topic)).lane(t, topic), topicSender(t, d, topic)
+	records := numbered(3, 1)
+	records[0].Delay, records[1].Delay = time.Hour, 900*time.Millisecond
+	start := time.Now()
+	send(t, sender, records...)
+	for range 2 {
+		got := bodies(fetch(t, l, 1))
+		if waited := time.Since(start); got == "0" || got == "1" && waited < records[1].Delay {
+			t.Fatalf("record %s came after %v", got, waited)
+		}
+	}
+}

@@ -1,0 +1,246 @@
+package pulsar_test
+
+import (
+	"errors"
+	"fmt"
+	"net/http"
+	"strings"
+	"testing"
+	"time"
+
+	native "github.com/apache/pulsar-client-go/pulsar"
+
+	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/pulsar"
+)
+
+// The test broker creates any topic that a client attaches to, as Pulsar does by default.
+func TestMissingTopicIsRefusedAndNotCreated(t *testing.T) {
+	t.Parallel()
+	bothWays(t, func(t *testing.T, cfg pulsar.Config) {
+		d, spec, ctx := connect(t, cfg), groupSpec(unique()+".x"), deadline(t)
+		// Neither a longer name nor a dot's wildcard may pass for the topic.
+		topicSender(t, d, spec.Topic+"2")
+		topicSender(t, d, strings.Replace(spec.Topic, ".", "_", 1))
+		spec.Create = false
+
+		_, errTopic := d.Topic(ctx, driver.TopicSpec{Name: spec.Topic})
+		_, errGroup := d.Group(ctx, spec)
+		_, errPrivate := d.Private(ctx, spec)
+		for _, err := range []error{errTopic, errGroup, errPrivate} {
+			if !errors.Is(err, driver.ErrNotFound) || !strings.Contains(err.Error(), spec.Topic) || !strings.Contains(err.Error(), "Provision") {
+				t.Errorf("got %v, want ErrNotFound with the name and the way out", err)
+			}
+		}
+		if rest(t, shared(t), http.MethodGet, topicPath(spec.Topic)+"/stats", "", nil) != http.StatusNotFound {
+			t.Error("checking for the topic created it")
+		}
+	})
+}
+
+func TestDeletedTopicIsNotRecreatedUnasked(t *testing.T) {
+	t.Parallel()
+	server := shared(t)
+	d, topic, ctx := connect(t, bare(server)), unique(), deadline(t)
+	rest(t, server, http.MethodPut, topicPath(topic), "", nil)
+	sender := must(d.Topic(ctx, driver.TopicSpec{Name: topic}))(t)
+	send(t, sender, numbered(1, 1)...)
+
+	rest(t, server, http.MethodDelete, topicPath(topic)+"?force=true", "", nil)
+	eventually(t, "sending is refused", func() bool {
+		errs := sender.Send(ctx, numbered(1, 1))
+		if errs == nil {
+			t.Fatal("a message to a deleted topic was confirmed")
+		}
+		return errors.Is(errs[0], driver.ErrNotFound)
+	})
+}
+
+func TestNamesThatPulsarReservesStayApart(t *testing.T) {
+	t.Parallel()
+	bothWays(t, func(t *testing.T, cfg pulsar.Config) {
+		d, base := connect(t, cfg), unique()
+		pairs := [][2]string{
+			{base, "a.b"}, {base + ".a", "b"}, {base + "-partition-0", "pulsar.repl.x"}, {base + "-partition", ".."},
+			{"__" + base, "__compaction"}, {base + strings.Repeat("t", 187), strings.Repeat("g", 200)},
+		}
+		for _, pair := range pairs {
+			spec := groupSpec(pair[0])
+			spec.Name = pair[1]
+			s := join(t, d, spec)
+			send(t, topicSender(t, d, spec.Topic), driver.Record{Body: []byte(spec.Topic)})
+			send(t, must(d.Private(deadline(t), spec))(t), driver.Record{Body: []byte(spec.Name)})
+			got := map[string]bool{}
+			for range 2 {
+				l := must(s.Accept(deadline(t)))(t)
+				s.open = append(s.open, l)
+				got[bodies(fetch(t, l, 1))] = true
+			}
+			if !got[spec.Topic] || !got[spec.Name] {
+				t.Errorf("%q got %v", pair, got)
+			}
+		}
+	})
+}
+
+func TestDeadLettersOutlastTrimming(t *testing.T) {
+	t.Parallel()
+	bothWays(t, func(t *testing.T, cfg pulsar.Config) {
+		server, topic := shared(t), unique()
+		d := connect(t, cfg)
+		send(t, must(d.Topic(deadline(t), driver.TopicSpec{Name: topic, Create: true, DeadLetters: true}))(t), numbered(2, 1)...)
+		// Unloading starts a new ledger, and trimming drops old ones that nothing holds.
+		rest(t, server, http.MethodPut, topicPath(topic)+"/unload", "", nil)
+		send(t, topicSender(t, d, topic), driver.Record{Key: "k0", Body: []byte("2")})
+		rest(t, server, http.MethodPost, topicPath(topic)+"/trim", "", nil)
+		send(t, topicSender(t, d, topic), driver.Record{Key: "k0", Body: []byte("3")})
+
+		spec := groupSpec(topic)
+		spec.Inspect, spec.Unordered = true, true
+		if got := bodies(fetch(t, join(t, d, spec).lane(t, topic), 2)); got != "0 1" {
+			t.Fatalf("a late reader got %q", got)
+		}
+	})
+}
+
+func TestProvisioningSetsPoliciesOnce(t *testing.T) {
+	t.Parallel()
+	server, topic, plain := shared(t), unique(), unique()
+	cfg := withAdmin(server)
+	cfg.Partitions, cfg.Replicas, cfg.Retention, cfg.MaxBacklogBytes, cfg.CompactionBytes = 3, 1, 90*time.Second, 1<<20, 2<<20
+	send(t, topicSender(t, connect(t, cfg), topic), numbered(9, 9)...)
+	cfg.Partitions, cfg.Retention = 5, time.Hour
+	topicSender(t, connect(t, cfg), topic)
+	topicSender(t, connect(t, withAdmin(server)), plain)
+
+	for path, want := range map[string]string{
+		topicPath(topic) + "/partitions":          "partitions:3",
+		topicPath(topic) + "/retention":           "retentionTimeInMinutes:2]",
+		topicPath(topic) + "/persistence":         "bookkeeperWriteQuorum:1",
+		topicPath(topic) + "/backlogQuotaMap":     "policy:producer_exception",
+		topicPath(topic) + "/compactionThreshold": "2.097152e+06",
+		topicPath(plain) + "/retention":           "retentionTimeInMinutes:10080",
+	} {
+		eventually(t, path+" has "+want, func() bool {
+			var got any
+			rest(t, server, http.MethodGet, path, "", &got)
+			return strings.Contains(fmt.Sprint(got), want)
+		})
+	}
+}
+
+func TestBacklogCountsMessagesNotBatches(t *testing.T) {
+	t.Parallel()
+	cfg := withAdmin(shared(t))
+	cfg.Partitions = 2
+	d, spec, ctx := connect(t, cfg), groupSpec(unique()), deadline(t)
+	g := must(d.Group(ctx, spec))(t)
+	send(t, topicSender(t, d, spec.Topic), numbered(100, 2)...)
+	send(t, must(d.Private(ctx, spec))(t), driver.Record{Body: []byte("later"), Delay: time.Hour})
+	if n := must(g.Backlog(ctx))(t); n != 101 {
+		t.Errorf("the backlog is %d, want 101", n)
+	}
+
+	l := join(t, d, spec).lane(t, spec.Topic+"-partition-0")
+	ack(t, l, fetch(t, l, 50)...)
+	if n := must(g.Backlog(ctx))(t); n != 51 {
+		t.Errorf("the backlog is %d, want 51", n)
+	}
+	if n := must(must(connect(t, bare(shared(t))).Group(ctx, spec))(t).Backlog(ctx))(t); n != -1 {
+		t.Errorf("without the admin API the backlog is %d, want unknown", n)
+	}
+}
+
+func TestStartAtATimeAppliesOnlyToANewGroup(t *testing.T) {
+	t.Parallel()
+	d, topic := connect(t, withAdmin(shared(t))), unique()
+	sender := topicSender(t, d, topic)
+	tick := func() time.Time {
+		time.Sleep(2 * time.Millisecond) // publish times are in milliseconds
+		defer time.Sleep(2 * time.Millisecond)
+		return time.Now()
+	}
+	group := func(name string, start time.Time) driver.GroupSpec {
+		spec := groupSpec(topic)
+		spec.Name, spec.Start.Time = name, start
+		must(d.Group(deadline(t), spec))(t)
+		return spec
+	}
+	before := tick()
+	specs := map[string]driver.GroupSpec{"empty": group("empty", before)}
+	send(t, sender, driver.Record{Body: []byte("old")})
+	between := tick()
+	send(t, sender, driver.Record{Body: []byte("new")})
+	after := tick()
+	specs["before"], specs["between"], specs["after"] = group("before", before), group("between", between), group("after", after)
+	group("before", after)
+	send(t, sender, driver.Record{Body: []byte("last")})
+
+	for name, want := range map[string]string{"empty": "old", "before": "old", "between": "new", "after": "last"} {
+		if got := bodies(fetch(t, join(t, d, specs[name]).lane(t, topic), 1)); got != want {
+			t.Errorf("group %s starts at %q, want %q", name, got, want)
+		}
+	}
+}
+
+func TestAddedPartitionsAreUsedAndReported(t *testing.T) {
+	t.Parallel()
+	server := shared(t)
+	var logs journal
+	cfg := withAdmin(server)
+	cfg.Partitions, cfg.Logger = 1, logs.logger()
+	d, topic := connect(t, cfg), unique()
+	d.RecheckEvery(100 * time.Millisecond)
+	s, sender := join(t, d, groupSpec(topic)), topicSender(t, d, topic)
+
+	rest(t, server, http.MethodPost, topicPath(topic)+"/partitions", "2", nil)
+	added := s.lane(t, topic+"-partition-1")
+	eventually(t, "the new partition gets a message", func() bool {
+		send(t, sender, numbered(2, 2)...)
+		got, ok := tryFetch(added)
+		return ok && got.Position.Partition == 1
+	})
+	if !logs.has("partitions were added") {
+		t.Fatal("the change went unreported")
+	}
+}
+
+func TestKeysShareAPartitionWithTheNativeClient(t *testing.T) {
+	t.Parallel()
+	for name, scheme := range map[string]native.HashingScheme{"go": native.JavaStringHash, "murmur3": native.Murmur3_32Hash} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			server := shared(t)
+			cfg := withAdmin(server)
+			cfg.Partitions, cfg.Partitioner = 3, name
+			topic, client := unique(), nativeClient(t, server)
+			sender := topicSender(t, connect(t, cfg), topic)
+			consumer := must(client.Subscribe(native.ConsumerOptions{Topic: topic, SubscriptionName: "native"}))(t)
+			producer := must(client.CreateProducer(native.ProducerOptions{Topic: topic, HashingScheme: scheme}))(t)
+
+			records := numbered(100, 100)
+			for i := range records {
+				records[i].Key += "-a-longer-clé"
+				producer.SendAsync(deadline(t), &native.ProducerMessage{Key: records[i].Key, Payload: records[i].Body}, nil)
+			}
+			send(t, sender, records...)
+			home := map[string]string{}
+			for range 200 {
+				m := must(consumer.Receive(deadline(t)))(t)
+				if first, ok := home[m.Key()]; ok && first != m.Topic() {
+					t.Fatalf("key %s is on %s and %s", m.Key(), first, m.Topic())
+				}
+				home[m.Key()] = m.Topic()
+			}
+		})
+	}
+}
+
+func TestJavaPartitionerIsJavasHashCode(t *testing.T) {
+	// Each is "key".hashCode() & Integer.MAX_VALUE.
+	for key, want := range map[string]uint32{"hello": 99162322, "polygenelubricants": 0, "é": 233, "😀": 1772899} {
+		if got := pulsar.Partitioners["java"](key); got != want {
+			t.Errorf("%q hashes to %d, want %d", key, got, want)
+		}
+	}
+}
