@@ -111,17 +111,21 @@ func refusal(resp *http.Response, data []byte, call string) error {
 
 var errForbidden = fmt.Errorf("forbidden: %w", driver.ErrRejected)
 
-// check tells whether the API answers, by asking after a topic that need not exist.
+// check tells whether the API answers and knows the namespace, by asking after
+// a topic that need not exist.
 func (a *admin) check(ctx context.Context, topic string) error {
-	if _, err := a.exists(ctx, topic); !errors.Is(err, errForbidden) {
-		return err
+	err := a.call(ctx, http.MethodGet, topic, "/partitions", "", nil)
+	switch missing := errors.Is(err, driver.ErrNotFound); {
+	case missing && strings.Contains(err.Error(), `"Namespace`):
+		return fmt.Errorf("%w: create the tenant and namespace, or correct the URL's path", err)
+	case missing || errors.Is(err, errForbidden):
+		return nil
 	}
-	return nil
+	return err
 }
 
 func (a *admin) exists(ctx context.Context, topic string) (bool, error) {
-	var reply struct{ Partitions int }
-	err := a.call(ctx, http.MethodGet, topic, "/partitions", "", &reply)
+	err := a.call(ctx, http.MethodGet, topic, "/partitions", "", nil)
 	if errors.Is(err, driver.ErrNotFound) {
 		return false, nil
 	}

@@ -80,7 +80,7 @@ func (d *Driver) clientOptions(hosts []string, provider auth.Provider) native.Cl
 		KeepAliveInterval: d.cfg.Lease / 3,
 		// The engine bounds what is being sent.
 		MemoryLimitBytes:  -1,
-		Logger:            &clientLog{logger: d.cfg.Logger},
+		Logger:            &clientLog{logger: d.cfg.Logger, subscribing: &d.subscribing},
 		MetricsRegisterer: prometheus.NewRegistry(),
 	}
 }

@@ -66,7 +66,7 @@ func TestBadURLs(t *testing.T) {
 		"?partitioner=crc":                 "murmur3",
 		"?lease=10ms":                      "at least 1s",
 		"?admin=" + host:                   "http://host:8080",
-		"?admin=http://u:s3cret@" + host:   "without credentials",
+		"?admin=http://u:s3cret%40" + host: "without credentials",
 		"?token_file=/nowhere/at/all/here": "both a token and token_file",
 	} {
 		_ = refuses(t, "pulsar://token:s3cret@"+host+rest, want)
@@ -91,7 +91,11 @@ func TestOpenChecksWhatTheURLNames(t *testing.T) {
 	t.Parallel()
 	s := shared(t)
 	must(openURL(t, "pulsar://"+hangingUp(t)+","+s.Addr))(t)
-	_ = refuses(t, "pulsar://"+s.Addr+"/public/"+unique(), "namespace")
+	_ = refuses(t, "pulsar://"+s.Addr+"/public/"+unique()+"?admin="+s.AdminURL, "namespace")
+	nowhere := must(openURL(t, "pulsar://"+s.Addr+"/public/"+unique()))(t)
+	if _, err := nowhere.Group(deadline(t), groupSpec("orders")); !errors.Is(err, driver.ErrNotFound) || !strings.Contains(err.Error(), "namespace") {
+		t.Errorf("got %v, want ErrNotFound for the namespace", err)
+	}
 	_ = refuses(t, "pulsar://"+s.Addr+"?admin=http://"+hangingUp(t), "admin URL")
 	_ = refuses(t, "pulsar://"+s.Addr+"?admin="+s.AdminURL+"/elsewhere", "admin URL")
 }

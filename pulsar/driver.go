@@ -55,13 +55,15 @@ type Driver struct {
 	stop  context.CancelFunc
 	tasks sync.WaitGroup
 	ping  atomic.Pointer[ping]
+	// subscribing maps the name of each consumer being made to its clientLog.disconnected.
+	subscribing sync.Map
 
 	mu      sync.Mutex
 	senders map[topic]*sender
 }
 
-// New connects to Pulsar. It fails at once if no host answers, the credentials
-// are refused or the namespace is missing. The context covers only the connecting.
+// New connects to Pulsar. It fails at once if no host answers or the credentials
+// are refused. The context covers only the connecting.
 func New(ctx context.Context, cfg Config) (*Driver, error) {
 	cfg, err := cfg.complete()
 	if err != nil {
@@ -168,7 +170,7 @@ func (d *Driver) awaitPing(ctx context.Context, p *ping) error {
 	}
 	err := explain(p.err, "looking up namespace %s", d.cfg.Namespace)
 	if errors.Is(err, driver.ErrNotFound) {
-		return nil
+		return nil // the answer of a broker without auto-creation
 	}
 	return err
 }

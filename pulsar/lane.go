@@ -2,6 +2,7 @@ package pulsar
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"math"
@@ -58,24 +59,27 @@ func (m *member) attach(ctx context.Context, f *feed, name string, partition int
 	}
 	l.tenure.Name, l.tenure.AckDelay = name, 2*time.Millisecond
 	l.prefetch = newPrefetch(&g.depth, func() int { return g.spec.WindowBytes / int(max(m.partitions.Load(), 1)) }, l.tenure.Revoke)
+	disconnected := func() { l.tenure.Lose(errDisconnected) }
 	options := native.ConsumerOptions{
 		Topic: name, SubscriptionName: f.subscription, Type: f.kind,
 		// This applies only to a subscription that has gone, or a new partition.
 		SubscriptionInitialPosition:    native.SubscriptionPositionEarliest,
-		Properties:                     map[string]string{"source": g.d.cfg.Source},
+		Name:                           g.d.cfg.Source + "-" + rand.Text()[:10],
 		MessageChannel:                 l.prefetch.source,
 		ReceiverQueueSize:              l.prefetch.size,
 		AckWithResponse:                true,
 		AckGroupingOptions:             &native.AckGroupingOptions{},
 		EnableBatchIndexAcknowledgment: true,
 		MaxReconnectToBroker:           new(uint),
-		BackOffPolicyFunc:              onDisconnect(func() { l.tenure.Lose(errDisconnected) }),
+		BackOffPolicyFunc:              onDisconnect(disconnected),
 		AutoDiscoveryPeriod:            never,
 		Interceptors:                   native.ConsumerInterceptors{events{l}},
 	}
 	if f.kind == native.Failover {
 		options.PriorityLevel, options.EventListener = seniority(), events{l}
 	}
+	g.d.subscribing.Store(options.Name, disconnected)
+	defer g.d.subscribing.Delete(options.Name)
 	var err error
 	l.consumer, err = await(ctx, func() (native.Consumer, error) { return g.d.client.Subscribe(options) }, native.Consumer.Close)
 	if err != nil {
@@ -125,6 +129,9 @@ func (l *lane) hand(messages []native.Message, dst []driver.Delivery) {
 
 // Ack returns once the broker has confirmed, so Close has nothing to flush.
 func (l *lane) Ack(ctx context.Context, receipts []driver.Receipt) error {
+	if err := l.tenure.Err(); err != nil {
+		return err
+	}
 	ids := l.settle(receipts)
 	if err := l.call(ctx, func() error { return l.consumer.AckIDList(ids) }); err != nil {
 		l.tenure.Lose(fmt.Errorf("pulsar: acknowledgements on %s were not confirmed: %w", l.tenure.Name, oneCause(err)))

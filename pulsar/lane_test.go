@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -53,6 +54,35 @@ func TestDisconnectionLosesTheLane(t *testing.T) {
 				t.Fatalf("the next lane got %q, from %v rather than %v", got, again[0].Position, held[0].Position)
 			}
 		})
+	}
+}
+
+// The broker never answers an acknowledgement that crosses the move.
+func TestMoveDuringAcksLosesTheLaneWithoutWaitingForTheLease(t *testing.T) {
+	t.Parallel()
+	server := shared(t)
+	d, topic := connect(t, bare(server)), unique()
+	s := join(t, d, groupSpec(topic))
+	sender := topicSender(t, d, topic)
+	for range 3 {
+		send(t, sender, numbered(1000, 1000)...)
+		l := s.lane(t, topic)
+		held := fetch(t, l, 1000)
+		var acking sync.WaitGroup
+		acking.Go(func() {
+			for _, delivery := range held {
+				if l.Ack(deadline(t), []driver.Receipt{delivery.Receipt}) != nil {
+					return
+				}
+			}
+		})
+		rest(t, server, http.MethodPut, topicPath(topic)+"/unload", "", nil)
+		acking.Wait()
+		await(t, "the lane is lost", l.Tenure().Lost())
+		if cause := l.Tenure().Err(); !strings.Contains(cause.Error(), "moved the topic") {
+			t.Fatal(cause)
+		}
+		_ = s.release(t, l)
 	}
 }
 

@@ -20,6 +20,13 @@ type clientLog struct {
 	attrs     []slog.Attr
 	err       error
 	handshake *handshake // set only by greet
+
+	// disconnected, on a consumer's log, hears at once that it was cut off. The
+	// sign that onDisconnect uses waits behind any acknowledgement under way,
+	// which a broker that has moved the topic never answers. With the user's own
+	// client, the lease bounds that wait instead.
+	disconnected func()
+	subscribing  *sync.Map
 }
 
 func (l *clientLog) with(fields log.Fields) *clientLog {
@@ -33,7 +40,15 @@ func (l *clientLog) with(fields log.Fields) *clientLog {
 	return &sub
 }
 
-func (l *clientLog) SubLogger(fields log.Fields) log.Logger { return l.with(fields) }
+func (l *clientLog) SubLogger(fields log.Fields) log.Logger {
+	sub := l.with(fields)
+	if name, ok := fields["name"].(string); ok && l.subscribing != nil {
+		notify, _ := l.subscribing.Load(name)
+		sub.disconnected, _ = notify.(func())
+	}
+	return sub
+}
+
 func (l *clientLog) WithFields(fields log.Fields) log.Entry { return l.with(fields) }
 func (l *clientLog) WithField(name string, v any) log.Entry { return l.with(log.Fields{name: v}) }
 
@@ -46,6 +61,11 @@ func (l *clientLog) WithError(err error) log.Entry {
 func (l *clientLog) Debug(args ...any) {
 	if l.handshake != nil {
 		l.handshake.noteSize(args)
+	}
+	if l.disconnected != nil && len(args) == 1 {
+		if text, _ := args[0].(string); strings.HasPrefix(text, "connection closed") {
+			l.disconnected()
+		}
 	}
 }
 

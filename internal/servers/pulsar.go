@@ -7,6 +7,7 @@ import (
 	"crypto/sha256"
 	"encoding/base64"
 	"fmt"
+	"slices"
 	"strconv"
 )
 
@@ -93,6 +94,10 @@ func configurePulsar(_ context.Context, s *Server) (program, error) {
 				return err
 			}
 			// After a restart the namespace answers before the broker can own a topic.
+			// Without auto-creation a lookup would be refused, so there the namespace must do.
+			if slices.Contains(s.opts.Config, "allowAutoTopicCreation=false") {
+				return nil
+			}
 			return probeHTTP(ctx, s.AdminURL+"/lookup/v2/topic/persistent/public/default/ready", authorization, "")
 		},
 	}, s.writeConfig("standalone.conf", config)
