@@ -129,7 +129,9 @@ func rest(t testing.TB, s *servers.Server, method, path, body string, reply any)
 	return resp.StatusCode
 }
 
-func topicPath(topic string) string { return "persistent/public/default/" + url.QueryEscape(topic) }
+func topicPath(topic string) string {
+	return "persistent/public/default/" + strings.ReplaceAll(url.QueryEscape(topic), "+", "%20")
+}
 
 type subscriptionStats struct {
 	Type                string

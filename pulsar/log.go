@@ -42,7 +42,9 @@ func (l *clientLog) with(fields log.Fields) *clientLog {
 
 func (l *clientLog) SubLogger(fields log.Fields) log.Logger {
 	sub := l.with(fields)
-	if name, ok := fields["name"].(string); ok && l.subscribing != nil {
+	if name, ok := fields["name"].(string); name == briefConsumer {
+		sub.logger = nil
+	} else if ok && l.subscribing != nil {
 		notify, _ := l.subscribing.Load(name)
 		sub.disconnected, _ = notify.(func())
 	}

@@ -21,6 +21,9 @@ const (
 	privateSuffix  = ":ferry-v1"
 	// keeperSubscription never reads, so that its topic keeps every message.
 	keeperSubscription = "keep:ferry-v1"
+	// briefConsumer names those that attach for a moment. Their logs are
+	// dropped, because the client complains of being closed so soon.
+	briefConsumer = "ferry-setup"
 )
 
 // escape avoids the names that mean something to Pulsar or in its admin paths.
@@ -122,6 +125,7 @@ func (d *Driver) exists(ctx context.Context, topic string) (bool, error) {
 		consumer, err := d.client.Subscribe(native.ConsumerOptions{
 			TopicsPattern:       whole[:local] + regexp.QuoteMeta(whole[local:]) + "$",
 			SubscriptionName:    "check" + privateSuffix,
+			Name:                briefConsumer,
 			SubscriptionMode:    native.NonDurable,
 			Type:                native.Shared,
 			ReceiverQueueSize:   1,
@@ -153,6 +157,7 @@ func (d *Driver) createSubscription(ctx context.Context, partition, name string,
 	err := run(ctx, func() error {
 		consumer, err := d.client.Subscribe(native.ConsumerOptions{
 			Topic: partition, SubscriptionName: name, Type: kind, SubscriptionInitialPosition: start,
+			Name:              briefConsumer,
 			ReceiverQueueSize: 1,
 			PriorityLevel:     math.MaxInt32, // last, so as not to displace an active Failover member
 		})
