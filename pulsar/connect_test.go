@@ -172,7 +172,7 @@ func TestClientLogsToOurLoggerAndRegistersNothing(t *testing.T) {
 func TestSecuredBroker(t *testing.T) {
 	t.Parallel()
 	s := servers.Private(t, servers.Pulsar, servers.Options{Secure: true, ClientCert: true, Config: []string{
-		"allowAutoTopicCreation=false", "maxMessageSize=200000", "brokerDeduplicationEnabled=true",
+		"allowAutoTopicCreation=false", "maxMessageSize=200000", "brokerDeduplicationEnabled=true", "authorizationEnabled=true",
 	}})
 	secure := "pulsar+ssl://token:" + s.Password + "@" + s.TLSAddr + "/public/default?"
 	trust, identity := "tls_ca="+s.CAFile, "&tls_cert="+s.CertFile+"&tls_key="+s.KeyFile
@@ -211,6 +211,31 @@ func TestSecuredBroker(t *testing.T) {
 		plain := must(openURL(t, "pulsar://"+s.Addr+"?token_file="+tokenFile))(t)
 		if _, err := plain.Group(deadline(t), groupSpec(unique())); !errors.Is(err, driver.ErrNotFound) || !strings.Contains(err.Error(), "admin URL") {
 			t.Errorf("got %v, want ErrNotFound with the way out", err)
+		}
+	})
+	t.Run("a role with rights on its own topics only", func(t *testing.T) {
+		ctx := deadline(t)
+		for _, admin := range []string{"", s.AdminURL} {
+			spec, forbidden := groupSpec(unique()), unique()
+			spec.Create = false
+			for _, topic := range []string{spec.Topic, spec.Topic + ".dlq", forbidden} {
+				rest(t, s, http.MethodPut, topicPath(topic), "", nil)
+			}
+			rest(t, s, http.MethodPost, topicPath(spec.Topic)+"/permissions/app", `["produce","consume"]`, nil)
+			rest(t, s, http.MethodPost, topicPath(spec.Topic+".dlq")+"/permissions/app", `["produce"]`, nil)
+			app := must(openURL(t, "pulsar://token:"+must(s.PulsarToken("app"))(t)+"@"+s.Addr+"?admin="+admin))(t)
+
+			l := join(t, app, spec).lane(t, spec.Topic)
+			send(t, must(app.Topic(ctx, driver.TopicSpec{Name: spec.Topic}))(t), numbered(1, 1)...)
+			ack(t, l, fetch(t, l, 1)...)
+			send(t, must(app.Topic(ctx, driver.TopicSpec{Name: spec.Topic + ".dlq", DeadLetters: true}))(t), numbered(1, 1)...)
+			must(must(app.Group(ctx, spec))(t).Backlog(ctx))(t)
+			if _, err := app.Private(ctx, spec); !errors.Is(err, driver.ErrNotFound) {
+				t.Errorf("got %v, want no private way in", err)
+			}
+			if _, err := app.Topic(ctx, driver.TopicSpec{Name: forbidden}); !errors.Is(err, driver.ErrRejected) || !strings.Contains(err.Error(), "role") {
+				t.Errorf("got %v, want a refusal that names the role's rights", err)
+			}
 		}
 	})
 	t.Run("the broker's size limit", func(t *testing.T) {

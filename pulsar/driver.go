@@ -124,7 +124,12 @@ func (d *Driver) Topic(ctx context.Context, spec driver.TopicSpec) (driver.Sende
 
 // Private implements [driver.Driver].
 func (d *Driver) Private(ctx context.Context, spec driver.GroupSpec) (driver.Sender, error) {
-	return d.sender(ctx, topic{name: d.privateName(spec.Topic, spec.Name), role: forRetries})
+	s, err := d.sender(ctx, topic{name: d.privateName(spec.Topic, spec.Name), role: forRetries})
+	if errors.Is(err, driver.ErrRejected) {
+		// To a role without rights on it, a missing topic looks the same.
+		return nil, driver.Errorf(driver.ErrNotFound, "%w", err)
+	}
+	return s, err
 }
 
 // ping is one round trip, shared by all who ask while it lasts: the client

@@ -7,6 +7,7 @@ import (
 	"crypto/sha256"
 	"encoding/base64"
 	"fmt"
+	"os"
 	"slices"
 	"strconv"
 )
@@ -68,6 +69,9 @@ func configurePulsar(_ context.Context, s *Server) (program, error) {
 	authorization := ""
 	if s.User != "" {
 		secret := []byte(rand.Text() + rand.Text())
+		if err := os.WriteFile(s.path(pulsarSecretFile), secret, 0o600); err != nil {
+			return program{}, err
+		}
 		s.Password = signedToken(s.User, secret)
 		authorization = "Bearer " + s.Password
 		config = append(config,
@@ -101,6 +105,18 @@ func configurePulsar(_ context.Context, s *Server) (program, error) {
 			return probeHTTP(ctx, s.AdminURL+"/lookup/v2/topic/persistent/public/default/ready", authorization, "")
 		},
 	}, s.writeConfig("standalone.conf", config)
+}
+
+const pulsarSecretFile = "token-secret"
+
+// PulsarToken returns a token for another role than User, which a Secure Pulsar
+// accepts. Its rights matter once Config has authorizationEnabled=true.
+func (s *Server) PulsarToken(role string) (string, error) {
+	secret, err := os.ReadFile(s.path(pulsarSecretFile))
+	if err != nil {
+		return "", err
+	}
+	return signedToken(role, secret), nil
 }
 
 // signedToken returns a JSON web token for subject, signed with HS256.
