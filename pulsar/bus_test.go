@@ -14,6 +14,7 @@ import (
 	native "github.com/apache/pulsar-client-go/pulsar"
 
 	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/broker/admin"
 	"github.com/ferry/ferry/broker/driver"
 	"github.com/ferry/ferry/pulsar"
 )
@@ -170,7 +171,7 @@ func TestPulsarsOwnFieldsOutlastRetryDeadLetterAndRedrive(t *testing.T) {
 	}
 	stored("retry", private)
 	stored("dead letter", deadLetters)
-	redrive(t, bus, topic, "g")
+	must(admin.Redrive(ctx, bus, admin.RedriveConfig{Topic: topic, Group: "g", Logger: quiet}))(t)
 	stored("redriven message", private)
 
 	var id string
@@ -213,4 +214,3 @@ func TestDeadLetterWaitsOutAFullTopic(t *testing.T) {
 		return statsOf(t, server, topic, "g").MsgBacklog == 0 && statsOf(t, server, deadLetters, "keep:ferry-v1").MsgBacklog == 2
 	})
 }
-func redrive(t *testing.T, bus *broker.Bus, topic, group string) { t.Skip() }

@@ -155,10 +155,7 @@ func (d *Driver) Ping(ctx context.Context) error {
 	return d.awaitPing(ctx, p)
 }
 
-// pingTopic is named like a partition, so that a lookup never creates it.
-func (d *Driver) pingTopic() string {
-	return "persistent://" + d.cfg.Namespace + "/ferry:ping" + partitionInfix + "0"
-}
+func (d *Driver) pingTopic() string { return "persistent://" + d.cfg.Namespace + "/" + pingName }
 
 func (d *Driver) awaitPing(ctx context.Context, p *ping) error {
 	ctx, cancel := context.WithTimeout(ctx, d.cfg.Lease)

@@ -21,6 +21,8 @@ const (
 	privateSuffix  = ":ferry-v1"
 	// keeperSubscription never reads, so that its topic keeps every message.
 	keeperSubscription = "keep:ferry-v1"
+	// pingName is that of a partition, so that looking it up never creates it.
+	pingName = "ferry:ping" + partitionInfix + "0"
 	// briefConsumer names those that attach for a moment. Their logs are
 	// dropped, because the client complains of being closed so soon.
 	briefConsumer = "ferry-setup"
@@ -122,6 +124,10 @@ func (d *Driver) exists(ctx context.Context, topic string) (bool, error) {
 	whole, _, _ := strings.Cut(topic, partitionInfix)
 	local := strings.LastIndexByte(whole, '/') + 1
 	found, err := await(ctx, func() (bool, error) {
+		// The client retries a refused listing until it times out, but not a refused lookup.
+		if _, err := d.client.TopicPartitions(whole[:local] + pingName); err != nil && isDenied(err) {
+			return false, err
+		}
 		consumer, err := d.client.Subscribe(native.ConsumerOptions{
 			TopicsPattern:       whole[:local] + regexp.QuoteMeta(whole[local:]) + "$",
 			SubscriptionName:    "check" + privateSuffix,
