@@ -1,0 +1,138 @@
+// Package core is the outbox on any database interface: its table, its writer and its relay.
+//
+// Order rests on the table alone, and leases only save duplicates. One statement
+// reads the oldest ready rows of a shard, so a batch holds every unsent
+// predecessor of each row in it, and the bus stores no message without those.
+//
+// A row that fails leaves the ready state and becomes its key's blocker: its
+// column blocks holds the key's hash. The same statement reports each row's
+// blocker, and rows that have one are moved out of the way as held. Holding and
+// releasing both lock the blocker, so a key has held rows only while it has one.
+package core
+
+import (
+	"cmp"
+	"context"
+	"embed"
+	"errors"
+	"fmt"
+	"log/slog"
+	"time"
+
+	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/internal/sqlstore"
+)
+
+//go:embed migrations
+var migrations embed.FS
+
+const (
+	// shards is part of the stored format: rows and leases both carry the number.
+	shards = 16
+	// statementTimeout bounds a statement that touches a batch of rows, and
+	// bulkTimeout one that may touch a whole backlog.
+	statementTimeout, bulkTimeout = 30 * time.Second, 10 * time.Minute
+)
+
+// Config is outbox.Config, which documents it.
+type Config struct {
+	Dialect         sqlstore.Dialect
+	Source          string
+	Middleware      []broker.Middleware
+	Table           string
+	MaxMessageBytes int
+	BatchSize       int
+	PollInterval    time.Duration
+	Lease           time.Duration
+	MaxAttempts     int
+	Backoff         func(attempt int) time.Duration
+	Logger          *slog.Logger
+}
+
+// Outbox is one outbox table.
+type Outbox struct {
+	cfg    Config
+	db     sqlstore.DB
+	table  sqlstore.Table
+	schema *sqlstore.Schema
+	front  broker.Publisher
+	bell   *bell
+}
+
+// New checks a configuration. Without dial, relays hear only of this process's writes.
+func New(db sqlstore.DB, dial Dialer, cfg Config) (*Outbox, error) {
+	table, err := tableOf(cfg)
+	if err != nil {
+		return nil, err
+	}
+	switch {
+	case cfg.Source == "":
+		return nil, errors.New("outbox: Config.Source is empty: give the service's name")
+	case cfg.MaxMessageBytes < 0, cfg.PollInterval < 0, cfg.MaxAttempts < 0:
+		return nil, errors.New("outbox: Config.MaxMessageBytes, PollInterval or MaxAttempts is negative: use 0 for the default")
+	case cfg.BatchSize < 0, cfg.BatchSize > 4096:
+		return nil, fmt.Errorf("outbox: Config.BatchSize is %d: use 1 to 4096, or 0 for the default", cfg.BatchSize)
+	case cfg.Lease != 0 && cfg.Lease < 100*time.Millisecond:
+		return nil, fmt.Errorf("outbox: Config.Lease is %v: use at least 100ms, or 0 for the default", cfg.Lease)
+	}
+	cfg.MaxMessageBytes = cmp.Or(cfg.MaxMessageBytes, 960<<10)
+	cfg.BatchSize = cmp.Or(cfg.BatchSize, 256)
+	cfg.PollInterval = cmp.Or(cfg.PollInterval, 500*time.Millisecond)
+	cfg.Lease = cmp.Or(cfg.Lease, 10*time.Second)
+	cfg.MaxAttempts = cmp.Or(cfg.MaxAttempts, 10)
+	cfg.Logger = cmp.Or(cfg.Logger, slog.Default()).With("outbox", table.String())
+	if cfg.Backoff == nil {
+		cfg.Backoff = func(attempt int) time.Duration { return doubling(attempt, time.Second, time.Minute) }
+	}
+	o := &Outbox{cfg: cfg, db: db, table: table, schema: sqlstore.NewSchema(table, migrations)}
+	o.bell = newBell(db, dial, table, cfg.Logger)
+	o.front = broker.NewPublisher(broker.PublisherFunc(o.insert), cfg.Source, cfg.Middleware...)
+	return o, nil
+}
+
+func tableOf(cfg Config) (sqlstore.Table, error) {
+	table, err := sqlstore.NewTable(cfg.Dialect, cmp.Or(cfg.Table, "ferry_outbox"))
+	return table, wrap(err)
+}
+
+// MigrationSQL returns the script from a version of the schema to the latest.
+func MigrationSQL(cfg Config, from int) (string, error) {
+	table, err := tableOf(cfg)
+	if err != nil {
+		return "", err
+	}
+	return sqlstore.NewSchema(table, migrations).SQL(from), nil
+}
+
+// Migrate brings the schema up to date.
+func (o *Outbox) Migrate(ctx context.Context) error { return wrap(o.schema.Migrate(ctx, o.db)) }
+
+// Check reports a schema that is not up to date.
+func (o *Outbox) Check(ctx context.Context) error { return wrap(o.schema.Check(ctx, o.db)) }
+
+// Table returns the table's name.
+func (o *Outbox) Table() sqlstore.Table { return o.table }
+
+// Config returns the configuration with its defaults.
+func (o *Outbox) Config() Config { return o.cfg }
+
+func wrap(err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("outbox: %w", err)
+}
+
+// doubling is the wait after the nth failure, from 1.
+func doubling(n int, first, most time.Duration) time.Duration {
+	return min(first<<min(n-1, 20), most)
+}
+
+func sleep(ctx context.Context, d time.Duration) {
+	timer := time.NewTimer(d)
+	defer timer.Stop()
+	select {
+	case <-timer.C:
+	case <-ctx.Done():
+	}
+}

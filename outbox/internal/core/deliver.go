@@ -1,0 +1,174 @@
+package core
+
+import (
+	"context"
+	"errors"
+	"hash/fnv"
+	"strconv"
+	"sync"
+	"time"
+
+	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/internal/sqlstore"
+)
+
+const pingTimeout = 5 * time.Second
+
+// An outcome is what became of a batch. Rows that it does not list stay ready.
+type outcome struct {
+	done   []*row // confirmed or expired
+	behind []*row // their keys are blocked
+	failed []failure
+	// hiccup is a failure that no row is blamed for. The batch may be read again.
+	hiccup error
+	// down says that the broker cannot be reached, or that the bus is closed.
+	down error
+}
+
+// A failure takes a row out of the ready state.
+type failure struct {
+	*row
+	fate fate
+}
+
+type fate struct {
+	parked   bool
+	attempts int64
+	wait     time.Duration
+	cause    string
+}
+
+// A parcel is a batch's messages for one topic.
+type parcel struct {
+	rows []*row
+	msgs []broker.Stamped
+	err  error
+}
+
+// deliver publishes rows. If the last batch had a hiccup too, while the broker
+// answers, its rows are set aside so that those of other keys and topics can pass.
+func (o *Outbox) deliver(ctx context.Context, bus *broker.Bus, rows []*row, afterHiccup bool) *outcome {
+	out, began := &outcome{}, time.Now()
+	parcels := o.pack(rows, out)
+	var wg sync.WaitGroup
+	for topic, p := range parcels {
+		if publish := func() { p.err = bus.PublishStamped(ctx, topic, p.msgs...) }; len(parcels) == 1 {
+			publish()
+		} else {
+			wg.Go(publish)
+		}
+	}
+	wg.Wait()
+
+	took := time.Since(began)
+	reachable := sync.OnceValue(func() bool {
+		out.down = ping(ctx, bus)
+		return out.down == nil
+	})
+	for _, p := range parcels {
+		p.sort(out, func(r *row, err error) {
+			f := fate{attempts: r.attempts + 1, cause: err.Error()}
+			switch {
+			case broker.IsPermanent(err):
+				f.parked = true
+			case !reachable():
+				return
+			case !isOutage(err):
+				f.parked, f.wait = f.attempts >= int64(o.cfg.MaxAttempts), o.cfg.Backoff(int(f.attempts))
+			default:
+				if out.hiccup = err; !afterHiccup {
+					return
+				}
+				// Waiting as long as the failure took leaves the others half of the time.
+				f.attempts, f.wait = r.attempts, max(o.cfg.Backoff(int(f.attempts)), took)
+			}
+			out.failed = append(out.failed, failure{r, f})
+		})
+	}
+	return out
+}
+
+// pack groups the rows that can be sent by topic, and files the rest in out.
+func (o *Outbox) pack(rows []*row, out *outcome) map[string]*parcel {
+	parcels, damaged, now := map[string]*parcel{}, map[int64]bool{}, time.Now()
+	for _, r := range rows {
+		if r.blocker.Valid && r.blocker.Int64 != r.seq {
+			out.behind = append(out.behind, r)
+			continue
+		}
+		if r.hash.Valid && damaged[r.hash.Int64] {
+			continue
+		}
+		m, err := sqlstore.Decode(r.envelope, r.payload)
+		switch {
+		case err != nil:
+			damaged[r.hash.Int64] = true
+			out.failed = append(out.failed, failure{r, fate{parked: true, attempts: r.attempts + 1, cause: err.Error()}})
+		case !m.ExpiresAt.IsZero() && now.After(m.ExpiresAt):
+			o.cfg.Logger.Info("ferry: a message expired in the outbox", "topic", r.topic, "id", m.ID)
+			out.done = append(out.done, r)
+		default:
+			p := parcels[r.topic]
+			if p == nil {
+				p = &parcel{}
+				parcels[r.topic] = p
+			}
+			p.rows, p.msgs = append(p.rows, r), append(p.msgs, broker.Stamped{Message: m, DedupID: r.dedupID()})
+		}
+	}
+	return parcels
+}
+
+// sort files confirmed rows as done, and reports each key's first failure. The later ones only follow from it.
+func (p *parcel) sort(out *outcome, failed func(*row, error)) {
+	if p.err == nil {
+		out.done = append(out.done, p.rows...)
+		return
+	}
+	results, _ := errors.AsType[*broker.BatchError](p.err)
+	stopped := map[string]bool{}
+	for i, r := range p.rows {
+		key, err := p.msgs[i].Message.Key, p.err
+		if results != nil {
+			err = results.Errs[i]
+		}
+		switch {
+		case stopped[key]:
+		case err == nil:
+			out.done = append(out.done, r)
+		default:
+			stopped[key] = key != ""
+			failed(r, err)
+		}
+	}
+}
+
+// dedupID is the same each time a row is sent. The seq alone would not do:
+// another database, or this one after a restore, uses the same numbers.
+func (r *row) dedupID() string {
+	h := fnv.New64a()
+	h.Write(r.envelope)
+	id := strconv.AppendInt(make([]byte, 0, 48), r.seq, 36)
+	id = strconv.AppendInt(append(id, '-'), r.dueAt, 36)
+	return string(strconv.AppendUint(append(id, '-'), h.Sum64(), 36))
+}
+
+func isOutage(err error) bool {
+	for _, cause := range []error{broker.ErrUnavailable, broker.ErrUnknown, broker.ErrClosed, context.Canceled, context.DeadlineExceeded} {
+		if errors.Is(err, cause) {
+			return true
+		}
+	}
+	return false
+}
+
+// ping leaves out the bus's subscriptions, whose health says nothing about publishing.
+func ping(ctx context.Context, bus *broker.Bus) error {
+	ctx, cancel := context.WithTimeout(ctx, pingTimeout)
+	defer cancel()
+	err := bus.Health(ctx)
+	if err == nil || errors.Is(err, broker.ErrClosed) {
+		return err
+	}
+	return bus.Driver().Ping(ctx)
+}

@@ -1,0 +1,110 @@
+package core
+
+import (
+	"cmp"
+	"context"
+	"database/sql"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/ferry/ferry/internal/sqlstore"
+)
+
+// maxBatchBytes bounds a batch, though one row always fits.
+const maxBatchBytes = 4 << 20
+
+// columns are what scan takes, from the table named r.
+const columns = "r.seq, r.shard, r.due_at, r.attempts, r.key_hash, " +
+	"(SELECT b.seq FROM {table} b WHERE b.blocks = r.key_hash) AS blocker, r.topic, r.envelope, r.payload"
+
+// A row is a ready message. Its hash is null if it is outside any key's order.
+type row struct {
+	seq, dueAt        int64
+	shard, attempts   int64
+	hash, blocker     sql.NullInt64
+	topic             string
+	envelope, payload []byte
+
+	// rank is the row's place in the order of sending.
+	rank int64
+}
+
+func (r *row) scan(from sqlstore.Row) error {
+	return from.Scan(&r.seq, &r.shard, &r.dueAt, &r.attempts, &r.hash, &r.blocker, &r.topic, &r.envelope, &r.payload)
+}
+
+func (r *row) size() int { return len(r.envelope) + len(r.payload) }
+
+// A batch is the first rows of a queue, in order.
+type batch struct {
+	rows  []*row
+	bytes int
+	// cut is the first row left out for its size.
+	cut *row
+}
+
+// add takes rows in any order, since sorting their bodies in the database would cost more.
+func (b *batch) add(r *row) {
+	if b.cut != nil && r.rank > b.cut.rank {
+		return
+	}
+	at := len(b.rows)
+	if at > 0 && b.rows[at-1].rank > r.rank {
+		at, _ = slices.BinarySearchFunc(b.rows, r, func(a, b *row) int { return cmp.Compare(a.rank, b.rank) })
+	}
+	b.rows, b.bytes = slices.Insert(b.rows, at, r), b.bytes+r.size()
+	for last := len(b.rows) - 1; b.bytes > maxBatchBytes && last > 0; last-- {
+		b.cut = b.rows[last]
+		b.rows, b.bytes = slices.Delete(b.rows, last, last+1), b.bytes-b.cut.size()
+	}
+}
+
+// nextLimit is how many rows like these fit in a batch, so that few are read only to be cut.
+func (b *batch) nextLimit(most int) int {
+	if b.bytes == 0 {
+		return most
+	}
+	return max(1, min(most, maxBatchBytes/max(b.bytes/len(b.rows), 1)))
+}
+
+// read returns up to limit ready rows of each of some shards.
+func (o *Outbox) read(ctx context.Context, which []int64, limit int, backlog bool) (*[shards]batch, error) {
+	ctx, cancel := context.WithTimeout(ctx, statementTimeout)
+	defer cancel()
+	var batches [shards]batch
+	query, args := o.readSQL(which, limit, backlog)
+	return &batches, o.db.Query(ctx, o.table.SQL(query), args, func(from sqlstore.Row) error {
+		r := &row{}
+		if err := r.scan(from); err != nil {
+			return err
+		}
+		r.rank = r.seq
+		batches[r.shard].add(r)
+		return nil
+	})
+}
+
+func (o *Outbox) readSQL(which []int64, limit int, backlog bool) (query string, args []any) {
+	if o.table.Dialect == sqlstore.Postgres {
+		// Only the index of ready rows gives this order, and a limit that the
+		// planner cannot see makes it prefer that index to sorting.
+		query = "SELECT r.* FROM unnest(?::text::smallint[]) s (shard), LATERAL (SELECT " + columns +
+			" FROM {table} r WHERE r.state = 'ready' AND r.shard >= s.shard AND r.shard <= s.shard" +
+			" ORDER BY r.shard, r.seq LIMIT (SELECT ?::bigint)) r"
+		if backlog {
+			// Another text gets another plan. The usual one may date from an empty table, where a scan was best.
+			query += " /* backlog */"
+		}
+		return query, []any{"{" + join(which) + "}", limit}
+	}
+	form := "(SELECT " + columns + " FROM {table} r FORCE INDEX (ready) WHERE %s)"
+	if o.table.Dialect == sqlstore.SQLite {
+		form = "SELECT * FROM (SELECT " + columns + " FROM {table} r INDEXED BY {bare_ready} WHERE %s)"
+	}
+	parts := make([]string, len(which))
+	for i, shard := range which {
+		parts[i] = fmt.Sprintf(form, fmt.Sprintf("r.state = 'ready' AND r.shard = %d ORDER BY r.seq LIMIT %d", shard, limit))
+	}
+	return strings.Join(parts, " UNION ALL "), nil
+}

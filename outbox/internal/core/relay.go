@@ -1,0 +1,323 @@
+package core
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"strconv"
+	"sync"
+	"time"
+
+	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/shard"
+)
+
+const (
+	// After a ring, or after finding rows, the pause between polls is a third of
+	// the time since, and at least these.
+	soonestAfterRing, soonestAfterRows = 500 * time.Microsecond, 5 * time.Millisecond
+	// fullPerRead caps the backlogged shards in one read, so that some are
+	// being published while the others are read and deleted.
+	fullPerRead = shards / 4
+	// hiccupPause keeps a shard whose batches fail at once from spinning.
+	hiccupPause = 100 * time.Millisecond
+	// wakeGap is how long a newly scheduled row may go unnoticed after a ring.
+	wakeGap = 50 * time.Millisecond
+)
+
+// Relay polls and publishes until the context ends.
+func (o *Outbox) Relay(ctx context.Context, bus *broker.Bus) error {
+	return o.Supervise(ctx, bus, func(ctx context.Context) error {
+		member, err := o.join(ctx)
+		if err != nil {
+			return err
+		}
+		r := &relay{
+			Outbox: o, bus: bus, member: member,
+			granted: make(chan driver.Lane), revoked: make(chan struct{}, 1), results: make(chan result, shards),
+		}
+		return r.run(ctx)
+	})
+}
+
+// A relay is one stay among the outbox's relays. One goroutine owns its fields
+// and does its work in the database; each batch is published by another.
+type relay struct {
+	*Outbox
+	bus     *broker.Bus
+	member  *shard.Member
+	granted chan driver.Lane
+	revoked chan struct{}
+	results chan result
+	wg      sync.WaitGroup
+
+	slots [shards]slot
+	// unsettled gathers the outcomes of the slots that are settling.
+	unsettled outcome
+	// down, once set, ends the stay.
+	down error
+
+	rungAt, foundAt, polledAt, wakeAt time.Time
+}
+
+// A slot is what the relay knows of a shard. A shard has one batch at a time, which keeps its order.
+type slot struct {
+	lane  driver.Lane // nil unless the shard is this relay's
+	phase phase
+	// again asks for a read at once, and full says that the last read left rows behind.
+	again, full bool
+	hiccup      bool
+	limit       int
+	readAt      time.Time
+}
+
+type phase uint8
+
+const (
+	idle phase = iota
+	publishing
+	settling
+)
+
+type result struct {
+	shard int64
+	*outcome
+}
+
+func (r *relay) run(ctx context.Context) error {
+	staying, leave := context.WithCancel(ctx)
+	defer leave()
+	work, abandon := lingering(staying)
+	defer abandon()
+	ear, stopListening := r.bell.listen(staying)
+	defer stopListening()
+	r.wg.Go(func() { r.accept(staying) })
+
+	timer := time.NewTimer(0)
+	defer timer.Stop()
+	for failures := 0; staying.Err() == nil && r.down == nil; {
+		r.await(staying, ear, timer)
+		if err := r.step(staying, work); err == nil {
+			failures = 0
+			timer.Reset(r.untilNextStep())
+		} else if staying.Err() == nil {
+			if failures++; failures&(failures-1) == 0 {
+				r.cfg.Logger.Warn("ferry: the outbox relay's database failed, and it will try again", "failures", failures, "error", err)
+			}
+			sleep(staying, doubling(failures, 10*time.Millisecond, time.Second))
+			timer.Reset(0)
+		}
+	}
+	leave()
+	r.finish(work)
+	return r.down
+}
+
+// accept passes on the shards that the relay is granted, and tells it when one is wanted back.
+func (r *relay) accept(ctx context.Context) {
+	for {
+		lane, err := r.member.Accept(ctx)
+		if err != nil {
+			return
+		}
+		select {
+		case r.granted <- lane:
+		case <-ctx.Done():
+			_ = lane.Close(ctx, nil)
+			return
+		}
+		r.wg.Go(func() {
+			select {
+			case <-lane.Tenure().Revoked():
+			case <-ctx.Done():
+			}
+			select {
+			case r.revoked <- struct{}{}:
+			default:
+			}
+		})
+	}
+}
+
+func (r *relay) await(ctx context.Context, e *ear, timer *time.Timer) {
+	select {
+	case <-ctx.Done():
+	case <-timer.C:
+	case <-r.revoked:
+	case res := <-r.results:
+		r.gather(res)
+	case lane := <-r.granted:
+		n, _ := strconv.Atoi(lane.Tenure().Name)
+		r.slots[n] = slot{lane: lane, again: true, limit: r.cfg.BatchSize}
+	case <-e.rung:
+		r.heard(e.shards.Swap(0))
+	}
+}
+
+func (r *relay) heard(rung shardSet) {
+	now := time.Now()
+	if soon := now.Add(wakeGap); soon.Before(r.wakeAt) {
+		r.wakeAt = soon
+	}
+	for n := range r.slots {
+		if rung&(1<<n) != 0 && r.slots[n].lane != nil {
+			r.rungAt = now
+		}
+	}
+}
+
+func (r *relay) gather(res result) {
+	s, all := &r.slots[res.shard], &r.unsettled
+	s.phase, s.hiccup = settling, res.hiccup != nil
+	all.done, all.behind, all.failed = append(all.done, res.done...), append(all.behind, res.behind...), append(all.failed, res.failed...)
+	if len(res.failed) > 0 {
+		r.heard(0)
+	}
+	if res.down != nil {
+		r.down = fmt.Errorf("reaching the broker: %w", res.down)
+	}
+}
+
+func (r *relay) step(ctx, work context.Context) error {
+	err := r.settleResults(work)
+	r.yield(work)
+	if err != nil || r.down != nil || ctx.Err() != nil {
+		return err
+	}
+	if r.keepsTime() && !time.Now().Before(r.wakeAt) {
+		wait, err := r.wake(work)
+		if err != nil {
+			return fmt.Errorf("waking scheduled rows: %w", err)
+		}
+		r.wakeAt = time.Now().Add(wait)
+	}
+	return r.startBatches(work)
+}
+
+// keepsTime picks the one relay that wakes scheduled rows for all.
+func (r *relay) keepsTime() bool { return r.slots[0].lane != nil }
+
+func (r *relay) settleResults(ctx context.Context) error {
+	for len(r.results) > 0 {
+		r.gather(<-r.results)
+	}
+	if err := r.settle(ctx, &r.unsettled); err != nil {
+		return err
+	}
+	for n := range r.slots {
+		if s := &r.slots[n]; s.phase == settling {
+			s.phase, s.again = idle, true
+		}
+	}
+	return nil
+}
+
+// yield gives up the idle shards that are wanted back, or lost.
+func (r *relay) yield(ctx context.Context) {
+	for n, s := range r.slots {
+		if s.lane == nil || s.phase != idle {
+			continue
+		}
+		select {
+		case <-s.lane.Tenure().Revoked():
+			_ = s.lane.Close(ctx, nil)
+			r.slots[n] = slot{}
+		default:
+		}
+	}
+}
+
+// pick chooses the shards to read, those that have waited longest first.
+func (r *relay) pick(poll bool) (which []int64, limit int, backlog bool) {
+	for n, s := range r.slots {
+		if s.lane != nil && s.phase == idle && (poll || s.again) {
+			which = append(which, int64(n))
+		}
+	}
+	slices.SortFunc(which, func(a, b int64) int { return cmp.Or(r.slots[a].readAt.Compare(r.slots[b].readAt), cmp.Compare(a, b)) })
+	picked, limit, full := which[:0], r.cfg.BatchSize, 0
+	for _, n := range which {
+		s := &r.slots[n]
+		if s.full {
+			if full++; full > fullPerRead {
+				continue
+			}
+		}
+		picked, limit = append(picked, n), min(limit, s.limit)
+	}
+	return picked, limit, full > 0
+}
+
+func (r *relay) startBatches(ctx context.Context) error {
+	now := time.Now()
+	poll := !now.Before(r.nextPoll())
+	if poll {
+		r.polledAt = now
+	}
+	which, limit, backlog := r.pick(poll)
+	if len(which) == 0 {
+		return nil
+	}
+	batches, err := r.read(ctx, which, limit, backlog)
+	if err != nil {
+		r.polledAt = time.Time{}
+		return fmt.Errorf("reading rows: %w", err)
+	}
+	for _, n := range which {
+		s, b := &r.slots[n], &batches[n]
+		s.again, s.full, s.limit, s.readAt = false, len(b.rows) == limit || b.cut != nil, b.nextLimit(r.cfg.BatchSize), now
+		if len(b.rows) == 0 {
+			continue
+		}
+		s.phase, r.foundAt = publishing, now
+		rows, afterHiccup := b.rows, s.hiccup
+		r.wg.Go(func() {
+			out := r.deliver(ctx, r.bus, rows, afterHiccup)
+			if out.hiccup != nil {
+				sleep(ctx, hiccupPause)
+			}
+			r.results <- result{n, out}
+		})
+	}
+	return nil
+}
+
+// nextPoll slows down as the last sign of life recedes. A ring comes before its
+// commit, and database/sql does not tell when that is.
+func (r *relay) nextPoll() time.Time {
+	return r.polledAt.Add(min(
+		max(r.polledAt.Sub(r.rungAt)/3, soonestAfterRing),
+		max(r.polledAt.Sub(r.foundAt)/3, soonestAfterRows),
+		r.cfg.PollInterval,
+	))
+}
+
+func (r *relay) untilNextStep() time.Duration {
+	for _, s := range r.slots {
+		if s.phase == idle && s.again {
+			return 0
+		}
+	}
+	if r.keepsTime() {
+		return min(time.Until(r.nextPoll()), time.Until(r.wakeAt))
+	}
+	return time.Until(r.nextPoll())
+}
+
+// finish records the batches in flight, and hands the shards over.
+func (r *relay) finish(ctx context.Context) {
+	r.wg.Wait()
+	if err := r.settleResults(ctx); err != nil {
+		r.cfg.Logger.Warn("ferry: the outbox relay stopped before recording its last batches, which will be sent again", "error", err)
+	}
+	for _, s := range r.slots {
+		if s.lane != nil {
+			_ = s.lane.Close(ctx, nil)
+		}
+	}
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), stopGrace)
+	defer cancel()
+	_ = r.member.Close(ctx) // otherwise the leases run out
+}

@@ -1,0 +1,172 @@
+package core
+
+import (
+	"context"
+	"database/sql"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/ferry/ferry/internal/sqlstore"
+)
+
+const (
+	maxCause = 1024
+	// wakeLimit is how many rows one statement makes ready.
+	wakeLimit = 1024
+
+	requeue = "state = 'ready', requeued = TRUE, wake_at = NULL"
+)
+
+// settle records outcomes in the table. After an error out has what is still
+// worth recording; the rest is found again when the rows are next read.
+func (o *Outbox) settle(ctx context.Context, out *outcome) error {
+	behind, failed := out.behind, out.failed
+	out.behind, out.failed = nil, nil
+	var plain, blockers []*row
+	for _, r := range out.done {
+		if r.blocker.Valid {
+			blockers = append(blockers, r)
+		} else {
+			plain = append(plain, r)
+		}
+	}
+	if len(plain) > 0 {
+		// A row that another relay has made a blocker since stays, and is sent once more.
+		if err := o.exec(ctx, o.deleteFrom()+" WHERE "+these(plain)+" AND blocks IS NULL"); err != nil {
+			return fmt.Errorf("deleting sent rows: %w", err)
+		}
+	}
+	if out.done = blockers; len(blockers) > 0 {
+		if _, err := o.remove(ctx, these(blockers)); err != nil {
+			return fmt.Errorf("releasing keys: %w", err)
+		}
+	}
+	out.done = nil
+	if err := o.setAside(ctx, failed); err != nil {
+		return fmt.Errorf("recording failures: %w", err)
+	}
+	if err := o.hold(ctx, behind); err != nil {
+		return fmt.Errorf("holding rows behind their keys: %w", err)
+	}
+	return nil
+}
+
+// these is the condition that picks rows. Its time spares a new row that got
+// the same seq from a database that has meanwhile failed over, or been restored.
+func these(rows []*row) string {
+	seqs, latest := make([]int64, len(rows)), rows[0].dueAt
+	for i, r := range rows {
+		seqs[i], latest = r.seq, max(latest, r.dueAt)
+	}
+	return fmt.Sprintf("seq%s AND due_at <= %d", among(seqs), latest)
+}
+
+// remove deletes the rows that a condition on seq picks, and releases those held behind them.
+func (o *Outbox) remove(ctx context.Context, condition string) (removed int, err error) {
+	err = o.write(ctx, func(ctx context.Context, tx sqlstore.Tx) error {
+		var seqs, keys []int64
+		lock := "SELECT seq, blocks FROM " + o.using("PRIMARY") + " WHERE " + condition + " ORDER BY seq" + o.forUpdate()
+		err := tx.Query(ctx, o.table.SQL(lock), nil, func(r sqlstore.Row) error {
+			var seq int64
+			var key sql.NullInt64
+			err := r.Scan(&seq, &key)
+			if seqs = append(seqs, seq); key.Valid {
+				keys = append(keys, key.Int64)
+			}
+			return err
+		})
+		if removed = len(seqs); err != nil || removed == 0 {
+			return err
+		}
+		if _, err := tx.Exec(ctx, o.table.SQL(o.deleteFrom()+" WHERE seq"+among(seqs))); err != nil || len(keys) == 0 {
+			return err
+		}
+		_, err = tx.Exec(ctx, o.table.SQL("UPDATE "+o.using("held")+" SET "+requeue+" WHERE state = 'held' AND key_hash"+among(keys)))
+		return err
+	})
+	return removed, err
+}
+
+// setAside parks rows or has them wait, and makes each its key's blocker.
+func (o *Outbox) setAside(ctx context.Context, failed []failure) error {
+	if len(failed) == 0 {
+		return nil
+	}
+	alike, keys := map[fate][]*row{}, map[int64]bool{}
+	for _, f := range failed {
+		if !f.hash.Valid || !keys[f.hash.Int64] {
+			alike[f.fate], keys[f.hash.Int64] = append(alike[f.fate], f.row), true
+		}
+	}
+	err := o.write(ctx, func(ctx context.Context, tx sqlstore.Tx) error {
+		for f, rows := range alike {
+			change := "state = 'parked'"
+			if !f.parked {
+				change = fmt.Sprintf("state = 'waiting', wake_at = {now} + %d", f.wait.Microseconds())
+			}
+			update := "UPDATE " + o.using("PRIMARY") + " SET " + change + ", blocks = key_hash, attempts = ?, error = ? WHERE state = 'ready' AND " + these(rows)
+			if _, err := tx.Exec(ctx, o.table.SQL(update), f.attempts, sqlstore.Text(f.cause, maxCause)); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+	if err != nil {
+		return err
+	}
+	for f, rows := range alike {
+		log := o.cfg.Logger.With("topic", rows[0].topic, "seq", rows[0].seq, "rows", len(rows), "attempts", f.attempts, "error", f.cause)
+		if f.parked {
+			log.Error("ferry: outbox rows are parked, and their keys wait until they are retried or dropped")
+		} else {
+			log.Warn("ferry: outbox rows were not confirmed, and will be sent again", "after", f.wait)
+		}
+	}
+	return nil
+}
+
+// hold takes rows out of the ready state, if their keys are still blocked.
+func (o *Outbox) hold(ctx context.Context, rows []*row) error {
+	if len(rows) == 0 {
+		return nil
+	}
+	blockers := make([]int64, len(rows))
+	for i, r := range rows {
+		blockers[i] = r.blocker.Int64
+	}
+	slices.Sort(blockers)
+	return o.write(ctx, func(ctx context.Context, tx sqlstore.Tx) error {
+		keys, err := o.numbers(ctx, tx, "SELECT blocks FROM "+o.using("PRIMARY")+" WHERE seq"+among(slices.Compact(blockers))+
+			" AND blocks IS NOT NULL ORDER BY seq"+o.forUpdate())
+		if err != nil || len(keys) == 0 {
+			return err
+		}
+		_, err = tx.Exec(ctx, o.table.SQL("UPDATE "+o.using("PRIMARY")+" SET state = 'held' WHERE "+these(rows)+
+			" AND blocks IS NULL AND key_hash"+among(keys)))
+		return err
+	})
+}
+
+// wake makes ready the scheduled and waiting rows that are due, and returns when to call it again.
+func (o *Outbox) wake(ctx context.Context) (time.Duration, error) {
+	ctx, cancel := context.WithTimeout(ctx, statementTimeout)
+	defer cancel()
+	next, err := o.numbers(ctx, o.db, "SELECT wake_at - {now} FROM "+o.using("wake")+" WHERE wake_at IS NOT NULL ORDER BY wake_at LIMIT 1")
+	if err != nil || len(next) == 0 {
+		return o.cfg.PollInterval, err
+	}
+	if next[0] > 0 {
+		return time.Duration(min(next[0], o.cfg.PollInterval.Microseconds())) * time.Microsecond, nil
+	}
+	const due = " WHERE wake_at <= {now}"
+	seqs, err := o.numbers(ctx, o.db, fmt.Sprintf("SELECT seq FROM %s%s ORDER BY wake_at LIMIT %d", o.using("wake"), due, wakeLimit))
+	if err != nil || len(seqs) == 0 {
+		return 0, err
+	}
+	if err := o.exec(ctx, "UPDATE "+o.using("PRIMARY")+" SET "+requeue+due+" AND seq"+among(seqs)); err != nil {
+		return 0, err
+	}
+	o.bell.ring(allShards)
+	return 0, nil
+}

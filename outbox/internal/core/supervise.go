@@ -1,0 +1,70 @@
+package core
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/internal/sqlstore"
+)
+
+// stopGrace is how long a relay that is stopping waits for its batches in flight.
+const stopGrace = 5 * time.Second
+
+// ErrSetup marks a fault that waiting cannot mend.
+var ErrSetup = errors.New("the relay cannot run")
+
+// Supervise runs session again and again until the context ends, whenever the
+// broker answers and the schema is right. A relay that cannot reach its broker
+// thus holds no shards, and leaves them to replicas that can.
+func (o *Outbox) Supervise(ctx context.Context, bus *broker.Bus, session func(context.Context) error) error {
+	if bus == nil {
+		return errors.New("outbox: the bus is nil: give the relay one from broker.Open")
+	}
+	var logged string
+	for failures := 1; ; failures++ {
+		began := time.Now()
+		err := o.ready(ctx, bus)
+		if err == nil {
+			err = session(ctx)
+		}
+		switch {
+		case ctx.Err() != nil:
+			return nil
+		case errors.Is(err, sqlstore.ErrSchema), errors.Is(err, broker.ErrClosed), errors.Is(err, ErrSetup):
+			return wrap(err)
+		case time.Since(began) > time.Minute:
+			failures, logged = 1, ""
+		}
+		if err != nil && err.Error() != logged {
+			logged = err.Error()
+			o.cfg.Logger.Warn("ferry: the outbox relay is waiting, and will try again", "error", err)
+		}
+		sleep(ctx, doubling(failures, 50*time.Millisecond, time.Second))
+	}
+}
+
+func (o *Outbox) ready(ctx context.Context, bus *broker.Bus) error {
+	if err := ping(ctx, bus); err != nil {
+		return fmt.Errorf("reaching the broker: %w", err)
+	}
+	ctx, cancel := context.WithTimeout(ctx, statementTimeout)
+	defer cancel()
+	return o.schema.Check(ctx, o.db)
+}
+
+// lingering returns a context that ends stopGrace after ctx does, so that what
+// is in flight can be confirmed and recorded, and a restart repeats nothing.
+func lingering(ctx context.Context) (context.Context, context.CancelFunc) {
+	longer, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	stop := context.AfterFunc(ctx, func() {
+		sleep(longer, stopGrace)
+		cancel()
+	})
+	return longer, func() {
+		stop()
+		cancel()
+	}
+}
