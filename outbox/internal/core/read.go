@@ -15,13 +15,14 @@ import (
 const maxBatchBytes = 4 << 20
 
 // columns are what scan takes, from the table named r.
-const columns = "r.seq, r.shard, r.due_at, r.attempts, r.key_hash, " +
+const columns = "r.seq, r.shard, r.due_at, r.attempts, r.requeued, r.key_hash, " +
 	"(SELECT b.seq FROM {table} b WHERE b.blocks = r.key_hash) AS blocker, r.topic, r.envelope, r.payload"
 
 // A row is a ready message. Its hash is null if it is outside any key's order.
 type row struct {
 	seq, dueAt        int64
 	shard, attempts   int64
+	requeued          bool
 	hash, blocker     sql.NullInt64
 	topic             string
 	envelope, payload []byte
@@ -31,7 +32,7 @@ type row struct {
 }
 
 func (r *row) scan(from sqlstore.Row) error {
-	return from.Scan(&r.seq, &r.shard, &r.dueAt, &r.attempts, &r.hash, &r.blocker, &r.topic, &r.envelope, &r.payload)
+	return from.Scan(&r.seq, &r.shard, &r.dueAt, &r.attempts, &r.requeued, &r.hash, &r.blocker, &r.topic, &r.envelope, &r.payload)
 }
 
 func (r *row) size() int { return len(r.envelope) + len(r.payload) }
