@@ -1,0 +1,87 @@
+package broker_test
+
+import (
+	"context"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/broker/memory"
+)
+
+func TestOpenSaysWhatToDoAndNeverThePassword(t *testing.T) {
+	for url, want := range map[string]string{
+		"":                              "://",
+		"user:hunter2@localhost:9092":   "://",
+		"kafka://user:hunter2@h:9092":   `import _ "github.com/ferry/ferry/kafka"`,
+		"AMQPS://user:hunter2@h":        `import _ "github.com/ferry/ferry/rabbit"`,
+		"kafak://user:hunter2@h":        "use mem, kafka",
+		"mem://user:hunter2@x?shard=1":  "shard",
+		"mem://user:hunter2@x?shards=x": "shards",
+		"mem://user:hunter2%zz@x":       "",
+	} {
+		_, err := broker.Open(t.Context(), url, broker.Config{Source: "test"})
+		if err == nil || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "hunter2") {
+			t.Errorf("%s: got %v, want %q", url, err, want)
+		}
+	}
+	if _, err := broker.Open(t.Context(), "mem://x", broker.Config{}); err == nil || !strings.Contains(err.Error(), "Config.Source") {
+		t.Errorf("without a Source: %v", err)
+	}
+}
+
+type foreignOption struct{}
+
+func (foreignOption) System() string { return "rabbit" }
+
+func nothing(context.Context, *broker.Message) error { return nil }
+
+func TestSubscribeRefusesByName(t *testing.T) {
+	withRig(t, nil, func(r *rig) {
+		for want, change := range map[string]func(*broker.Subscription){
+			"Group is empty": func(s *broker.Subscription) { s.Group = "" },
+			"ASCII letters":  func(s *broker.Subscription) { s.Topic = "a b" },
+			"negative":       func(s *broker.Subscription) { s.Concurrency = -1 },
+			"choose one":     func(s *broker.Subscription) { s.Start = broker.Start{Latest: true, Time: time.Now()} },
+			"Filter":         func(s *broker.Subscription) { s.Filter = []string{"a.#"} },
+			"is for rabbit":  func(s *broker.Subscription) { s.Options = []driver.Option{foreignOption{}} },
+			"MaxAttempts":    func(s *broker.Subscription) { s.Middleware = setPolicy(func(p *broker.Policy) { p.MaxAttempts = 0 }) },
+			"would loop": func(s *broker.Subscription) {
+				s.Middleware = setPolicy(func(p *broker.Policy) { p.DeadLetterTopic = "t" })
+			},
+			"boom": func(s *broker.Subscription) { s.Middleware = setPolicy(func(p *broker.Policy) { p.Refuse(errBoom) }) },
+		} {
+			s := broker.Subscription{Topic: "t", Group: "g"}
+			change(&s)
+			_, err := r.Subscribe(r.Context(), s, nothing)
+			r.expectError(err, want)
+		}
+		r.subscribe(broker.Subscription{}, nothing) // no refusal has left its mark
+	})
+}
+
+type transientDriver struct{ driver.Driver }
+
+func (d transientDriver) Abilities() driver.Abilities {
+	a := d.Driver.Abilities()
+	a.Durable = false
+	return a
+}
+
+func TestABrokerThatKeepsNothingRequiresAtMostOnce(t *testing.T) {
+	d, err := memory.New(memory.Config{})
+	r := &rig{T: t}
+	r.must(err)
+	r.Bus, err = broker.New(transientDriver{d}, broker.Config{Source: "test", Provision: true})
+	r.must(err)
+	defer r.Close()
+	s := broker.Subscription{Topic: "t", Group: "g"}
+	_, err = r.Subscribe(t.Context(), s, nothing)
+	r.expectError(err, "set AtMostOnce")
+	s.AtMostOnce, s.Middleware = true, setPolicy(func(p *broker.Policy) { p.Exhausted = broker.ActionDeadLetter })
+	_, err = r.Subscribe(t.Context(), s, nothing)
+	r.expectError(err, "keeps no dead letters")
+	r.subscribe(broker.Subscription{AtMostOnce: true}, nothing)
+}
