@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"strconv"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -15,6 +16,8 @@ import (
 
 	"github.com/ferry/ferry/broker"
 	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/proxy"
+	"github.com/ferry/ferry/internal/servers"
 	"github.com/ferry/ferry/nats"
 )
 
@@ -181,4 +184,43 @@ func TestBusyWorkersOutlastTheLease(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestRepeatedCutsLoseAndReorderNothing(t *testing.T) {
+	t.Parallel()
+	const keys, rounds, cuts = 10, 150, 6
+	server, topic := servers.Shared(t, servers.NATS), unique("cuts")
+	url := server.URL + "?shards=2&lease=" + shortLease.String()
+	link := proxy.Start(t, server.Addr)
+	bus := runBus(t, dial(t, strings.Replace(url, server.Addr, link.Addr(), 1)), true)
+
+	var finished atomic.Int64
+	groups := []string{"a", "b", "c"}
+	for _, group := range groups {
+		var mu sync.Mutex
+		var next [keys]byte
+		_, err := bus.Subscribe(deadline(t), broker.Subscription{Topic: topic, Group: group, Window: 32}, func(_ context.Context, m *broker.Message) error {
+			mu.Lock()
+			defer mu.Unlock()
+			switch key, round := m.Body[0], m.Body[1]; {
+			case round > next[key]:
+				t.Errorf("group %s got %d of key %d ahead of %d", group, round, key, next[key])
+			case round == next[key]:
+				next[key]++
+				// From a handler, so that pulls and acknowledgements are on their way.
+				if finished.Add(1)%int64(len(groups)*keys*rounds/(cuts+1)) == 0 {
+					link.Cut()
+				}
+			}
+			return nil
+		})
+		check(t, err)
+	}
+	var batch []*broker.Message
+	for i := range keys * rounds {
+		batch = append(batch, &broker.Message{Key: strconv.Itoa(i % keys), Body: []byte{byte(i % keys), byte(i / keys)}})
+	}
+	check(t, runBus(t, dial(t, url), true).Publish(deadline(t), topic, batch...))
+	eventually(t, "every group has finished", func() bool { return finished.Load() == int64(len(groups)*keys*rounds) })
+	eventually(t, "health has recovered", func() bool { return bus.Health(deadline(t)) == nil })
 }
