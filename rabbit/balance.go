@@ -23,29 +23,47 @@ import (
 
 const balanceEvery = 500 * time.Millisecond
 
-// share is the most shards that a member keeps, given the roster's consumers.
-func (m *member) share(listed int) int {
-	members := max(listed/2, 1)
-	return (len(m.layout.queues) + members - 1) / members
+// share is the fewest and the most shards that a member should have, given the
+// roster's consumers.
+func (m *member) share(listed int) (least, most int) {
+	shards, members := len(m.layout.queues), max(listed/2, 1)
+	return max(shards/members, 1), (shards + members - 1) / members
 }
 
-// claim records a shard as this member's, unless it may decline and has its share.
-func (m *member) claim(seat int, l lane, mayDecline bool) bool {
+// claim records a shard as this member's, or passes it on. On its first lap of
+// the line a shard goes only to a member that has too few, and on its second to
+// one with room. Counts can be stale, so on its third it is kept.
+func (m *member) claim(seat int, l lane, visits *laps) bool {
 	shard, ok := l.(*queueLane)
 	if !ok || !m.layout.sharded {
 		return true
 	}
-	listed := 0
-	if mayDecline {
-		listed = shard.consumer.inspect(m.g.scope.roster()).Consumers
-	}
+	listed := shard.consumer.inspect(m.g.scope.roster()).Consumers
+	least, most := m.share(listed)
+	lap := visits.next(listed / 2)
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if len(m.held) >= m.share(listed) {
+	if lap == 1 && len(m.held) >= least || lap == 2 && len(m.held) >= most {
 		return false
 	}
 	m.held[seat] = l
 	return true
+}
+
+// laps counts a shard's visits to a member in one search for an owner. A change
+// of members starts a new search.
+type laps struct {
+	count, members int
+	last           time.Time
+}
+
+func (l *laps) next(members int) int {
+	const longestLap = 5 * time.Second
+	if members != l.members || time.Since(l.last) > longestLap {
+		l.count, l.members = 0, members
+	}
+	l.count, l.last = l.count+1, time.Now()
+	return l.count
 }
 
 func (m *member) release(seat int) {
@@ -54,8 +72,8 @@ func (m *member) release(seat int) {
 	delete(m.held, seat)
 }
 
-// shed revokes the shards beyond this member's share.
-func (m *member) shed(listed int) {
+// shed revokes all the shards but so many.
+func (m *member) shed(keep int) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	kept := 0
@@ -67,7 +85,7 @@ func (m *member) shed(listed int) {
 		select {
 		case <-l.Tenure().Revoked():
 		default:
-			if kept++; kept > m.share(listed) {
+			if kept++; kept > keep {
 				l.Tenure().Revoke()
 			}
 		}
@@ -85,8 +103,9 @@ func (m *member) watch(listed chan<- error) {
 			_ = s.ch.Close()
 		}
 	}()
+	members := 0
 	if m.layout.sharded {
-		r.update(true)
+		members = r.update(true) / 2
 	}
 	listed <- classify(s.err)
 	for turn, silent := 0, 0; m.life.Err() == nil; {
@@ -98,7 +117,13 @@ func (m *member) watch(listed chan<- error) {
 		name := m.layout.queues[turn%len(m.layout.queues)]
 		overdue := time.AfterFunc(m.d.cfg.Lease/3, func() { m.setStalled(fmt.Errorf("rabbit: the broker is not answering for the queue %q", name)) })
 		if m.layout.sharded {
-			m.shed(r.update(willing))
+			count := r.update(willing)
+			least, keep := m.share(count)
+			if count/2 > members { // nobody can tell that a newcomer has none, so offer it the odd shard
+				keep = least
+			}
+			members = count / 2
+			m.shed(keep)
 		}
 		q, exists := s.inspect(name)
 		overdue.Stop()

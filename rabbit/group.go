@@ -100,13 +100,15 @@ func (g *group) resolve(s *session) layout {
 	s.topic(spec.Topic, spec.Create)
 
 	// A group stays what it was first made as.
-	sharded, stream := s.hasQueue(g.scope.shard(0)), topicScope(spec.Topic).stream()
-	if !sharded && s.hasQueue(g.scope.cursor()) {
-		return g.onStream(s, stream)
-	}
-	plain := !sharded && s.hasQueue(g.scope.unordered())
-	if !sharded && !plain && s.hasQueue(stream) {
-		return g.onStream(s, stream)
+	sharded := s.hasQueue(g.scope.shard(0))
+	streaming := !sharded && s.hasQueue(g.scope.cursor())
+	plain := !sharded && !streaming && s.hasQueue(g.scope.unordered())
+	if !sharded && !plain {
+		if stream := s.streamOf(spec.Topic); stream != "" {
+			return g.onStream(s, stream)
+		} else if streaming {
+			s.fail(notFound("the stream of the topic %q has gone; restore it with Provision and streams=%[1]s, and use a new group", spec.Topic))
+		}
 	}
 	if plain && !spec.Unordered {
 		s.fail(unsupported("the group %q was created Unordered, on a queue that cannot keep order; set Unordered, or use a new group", spec.Name))
@@ -184,6 +186,9 @@ func (g *group) ownQueues(s *session, sharded bool) layout {
 		if l.prefetch = s.setting(g.scope.prefetch(), candidates(l.prefetch, maxPrefetch)[:prefetchChoices], create); n == 0 || l.prefetch == 0 {
 			s.fail(g.missing())
 			return l
+		}
+		if cfg.Prefetch != 0 && l.prefetch > cfg.Prefetch {
+			g.spec.Logger.Warn("ferry: an ordered group keeps the prefetch that it was created with", "prefetch", l.prefetch, "asked", cfg.Prefetch)
 		}
 		l.queues = make([]string, n)
 		for i := range l.queues {

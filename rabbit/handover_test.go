@@ -123,7 +123,7 @@ func TestShardsSpreadOverMembersThatAcknowledgeNothing(t *testing.T) {
 			}
 			return got
 		}
-		eventually(t, fmt.Sprint("the shares ", want), func() bool { return slices.Equal(counts(), want) })
+		eventually(t, fmt.Sprint("the shares ", want), func() bool { return slices.Equal(slices.Sorted(slices.Values(counts())), want) })
 	}
 	join := func() func() {
 		lanes, leave := h.hoard(g)
@@ -136,8 +136,12 @@ func TestShardsSpreadOverMembersThatAcknowledgeNothing(t *testing.T) {
 	settleAt(3, 3)
 	join()
 	settleAt(2, 2, 2)
+	join()
+	settleAt(1, 1, 2, 2)
+	join()
+	settleAt(1, 1, 1, 1, 2)
 	leave()
-	settleAt(0, 3, 3)
+	settleAt(0, 1, 1, 2, 2)
 }
 
 func TestBacklogCountsWaitingHeldAndDelayedMessages(t *testing.T) {

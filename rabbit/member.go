@@ -129,7 +129,7 @@ func (m *member) attach(seat int) (lane, error) {
 
 // sit keeps one consumer on a queue, and offers it whenever its turn comes.
 func (m *member) sit(seat int, attached chan<- error) {
-	var declined time.Time
+	var visits laps
 	for {
 		wanted := m.awaitWanted()
 		l, err := lane(nil), context.Cause(m.life)
@@ -144,8 +144,9 @@ func (m *member) sit(seat int, attached chan<- error) {
 			m.stop(err)
 			return
 		}
-		if m.offer(wanted, seat, l, &declined) {
+		if m.offer(wanted, seat, l, &visits) {
 			<-l.retired()
+			visits = laps{}
 		} else {
 			ctx, cancel := context.WithTimeout(context.Background(), m.d.cfg.Lease)
 			_ = l.Close(ctx, nil)
@@ -159,7 +160,7 @@ func (m *member) sit(seat int, attached chan<- error) {
 }
 
 // offer reports whether the engine took the lane.
-func (m *member) offer(wanted context.Context, seat int, l lane, declined *time.Time) bool {
+func (m *member) offer(wanted context.Context, seat int, l lane, visits *laps) bool {
 	select {
 	case <-l.owned():
 	case <-l.Tenure().Lost():
@@ -167,9 +168,7 @@ func (m *member) offer(wanted context.Context, seat int, l lane, declined *time.
 	case <-wanted.Done():
 		return false
 	}
-	// Counts can be stale, so a shard that comes straight back is kept.
-	if !m.claim(seat, l, time.Since(*declined) > balanceEvery) {
-		*declined = time.Now()
+	if !m.claim(seat, l, visits) {
 		return false
 	}
 	select {

@@ -10,6 +10,7 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/broker/driver"
 	"github.com/ferry/ferry/rabbit"
 )
 
@@ -91,5 +92,38 @@ func TestLaterHostIsTriedWhenTheFirstIsDown(t *testing.T) {
 	must(t, h.driver(func(c *rabbit.Config) { c.Hosts = []string{down.Addr(), h.url.Host} }).Ping(h.ctx))
 	if down.Accepted() != 1 {
 		t.Errorf("the host that is down was tried %d times, want once", down.Accepted())
+	}
+}
+
+func TestLostConfirmationIsUnknownAndALongOutageEnds(t *testing.T) {
+	t.Parallel()
+	h := shared(t)
+	through, p := h.proxied(t)
+	n, d := h.native(), through.driver()
+	s := h.sender(d)
+	queue := n.queue(h.topic+".q", quorum(), "#")
+	h.fill(s, 0, 1)
+
+	p.DropReplies(true)
+	outcome := make(chan []error, 1)
+	go func() { outcome <- s.Send(h.ctx, []driver.Record{{Body: []byte("1")}}) }()
+	eventually(t, "the message to be stored", func() bool { return n.inspect(queue).Messages == 2 })
+	p.Refuse(true)
+	p.Cut()
+	p.DropReplies(false)
+	if errs := receive(t, outcome); errs == nil || driver.Rejected(errs[0]) {
+		t.Fatalf("a stored message without a confirmation has the outcome %v", errs)
+	}
+
+	for range 100 {
+		wantError(t, s.Send(h.ctx, []driver.Record{{Body: []byte("refused")}})[0], driver.ErrUnavailable)
+	}
+	wantError(t, d.Ping(h.ctx), driver.ErrUnavailable)
+	p.Refuse(false)
+	h.fill(s, 2, 3)
+	for i := range 3 {
+		if got := string(n.get(queue).Body); got != fmt.Sprint(i) {
+			t.Fatalf("message %d is %q", i, got)
+		}
 	}
 }

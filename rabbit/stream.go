@@ -112,6 +112,8 @@ type streamLane struct {
 	tenancy
 	m       *member
 	cursors *consumer
+	// positions is false for dead letters, where one without an ID must not gain its offset as one.
+	positions bool
 
 	ready  chan struct{} // closed once reader is set
 	reader *consumer
@@ -135,6 +137,7 @@ type streamLane struct {
 func (m *member) attachStream() (*streamLane, error) {
 	l := &streamLane{m: m, claim: rand.Text(), ready: make(chan struct{})}
 	l.init(m.layout.stream)
+	l.positions = m.layout.stream != topicScope(m.g.spec.Topic).letters()
 	var err error
 	if l.cursors, err = m.d.consume(m.conn, m.g.scope.cursor(), cursorPrefetch, nil, l.lose); err != nil {
 		return nil, err
@@ -272,7 +275,9 @@ func (l *streamLane) Fetch(ctx context.Context, dst []driver.Delivery, maxBytes 
 			if offset := offsetOf(m); l.progress.begin(offset) {
 				delete(m.Headers, offsetArg)
 				dst[n] = decode(m)
-				dst[n].Position.Offset, dst[n].Receipt.Seq = offset, offset
+				if dst[n].Receipt.Seq = offset; l.positions {
+					dst[n].Position.Offset = offset
+				}
 				n++
 			}
 		}

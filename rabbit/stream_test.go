@@ -3,6 +3,9 @@ package rabbit_test
 import (
 	"context"
 	"errors"
+	"fmt"
+	"log/slog"
+	"strings"
 	"testing"
 	"time"
 
@@ -88,4 +91,38 @@ func TestStreamThatWasMadeAgainIsNotSkippedInSilence(t *testing.T) {
 	m := h.join(g)
 	eventually(t, "the member to fail", func() bool { return m.Err() != nil })
 	wantError(t, m.Err(), nil, "offset 1", "made again")
+}
+
+func TestGroupThatRetentionOvertookSaysSoAndGoesOn(t *testing.T) {
+	t.Parallel()
+	h := shared(t)
+	n := h.native()
+	stream := n.queue(h.topic+".s", amqp.Table{amqp.QueueTypeArg: "stream", amqp.StreamMaxLenBytesArg: 2000, amqp.StreamMaxSegmentSizeBytesArg: 1000})
+	publish := func() { n.publish("", stream, amqp.Publishing{Body: make([]byte, 1500)}) }
+	publish()
+	var log strings.Builder
+	spec := h.spec("g")
+	spec.Options, spec.Start.Latest = []driver.Option{rabbit.Stream(stream)}, true
+	spec.Logger = slog.New(slog.NewTextHandler(&log, nil))
+	g := h.group(h.driver(), spec)
+
+	eventually(t, "retention to pass the group", func() bool {
+		publish()
+		probe := h.native()
+		defer probe.Close()
+		must(t, probe.Qos(1, 0, false))
+		oldest, err := probe.Consume(stream, "", false, false, false, false, amqp.Table{"x-stream-offset": "first"})
+		must(t, err)
+		offset, _ := receive(t, oldest).Headers["x-stream-offset"].(int64)
+		return offset > 1
+	})
+	m := h.join(g)
+	l := h.accept(m)
+	if l.Tenure().Name != stream { // the lane of its retries
+		l = h.accept(m)
+	}
+	next := h.fetch(l, 1)[0].Position.Offset
+	if want := fmt.Sprintf("from=1 to=%d", next-1); !strings.Contains(log.String(), want) {
+		t.Errorf("the log lacks %q: %s", want, &log)
+	}
 }

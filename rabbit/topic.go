@@ -76,14 +76,14 @@ func (s *session) topic(name string, create bool) {
 	switch stream := topicScope(name).stream(); {
 	case t.Stream && create:
 		s.needKind(t)
-		s.stream(name, s.d.cfg.Retention)
+		s.stream(stream, t, s.d.cfg.Retention)
 	case t.Stream && !s.hasQueue(stream):
 		s.fail(notFound("the topic %q has no stream %q; set Provision", name, stream))
 	}
 }
 
 // stream creates the stream that keeps all of a topic's messages.
-func (s *session) stream(topic string, retention time.Duration) {
+func (s *session) stream(name string, t Topic, retention time.Duration) {
 	args := amqp.Table{amqp.QueueTypeArg: amqp.QueueTypeStream}
 	if retention > 0 {
 		args[amqp.StreamMaxAgeArg] = strconv.FormatInt(int64(retention.Seconds()), 10) + "s"
@@ -91,9 +91,8 @@ func (s *session) stream(topic string, retention time.Duration) {
 	if replicas := s.d.cfg.Replicas; replicas > 0 {
 		args["x-initial-cluster-size"] = int64(replicas)
 	}
-	name := topicScope(topic).stream()
 	s.queue(name, args)
-	s.bindQueue(name, s.d.cfg.topic(topic).Exchange, everything)
+	s.bindQueue(name, t.Exchange, everything)
 }
 
 // holdLetters keeps a dead-letter topic's letters, which an exchange alone
@@ -101,9 +100,23 @@ func (s *session) stream(topic string, retention time.Duration) {
 // subscribes to the topic must not take them from there, and browsing a queue
 // reorders it, so such groups read a stream.
 func (s *session) holdLetters(topic string) {
+	t, names := s.d.cfg.topic(topic), topicScope(topic)
 	s.quorumQueue(plainName(topic), nil)
-	s.bindQueue(plainName(topic), s.d.cfg.topic(topic).Exchange, everything)
-	s.stream(topic, 0)
+	s.bindQueue(plainName(topic), t.Exchange, everything)
+	if !s.hasQueue(names.stream()) {
+		s.stream(names.letters(), t, 0)
+	}
+}
+
+// streamOf returns the stream that a topic's groups read, or "". Should it have
+// both, that of its letters came first.
+func (s *session) streamOf(topic string) string {
+	for _, name := range []string{topicScope(topic).letters(), topicScope(topic).stream()} {
+		if s.hasQueue(name) {
+			return name
+		}
+	}
+	return ""
 }
 
 // needKind refuses an exchange of another type, on which a binding would

@@ -1,0 +1,36 @@
+package rabbit_test
+
+import (
+	"testing"
+	"time"
+
+	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/servers"
+	"github.com/ferry/ferry/rabbit"
+	"github.com/ferry/ferry/testkit/conformance"
+)
+
+func TestConformance(t *testing.T) {
+	t.Parallel()
+	const lease = 6 * time.Second
+	open := func(h *host) func(*testing.T) driver.Driver {
+		return func(t *testing.T) driver.Driver {
+			d, err := rabbit.New(h.ctx, h.config(shards(3), func(c *rabbit.Config) { c.Lease = lease }))
+			must(t, err)
+			return d
+		}
+	}
+	h := shared(t)
+	conformance.Run(t, conformance.Harness{
+		Open: open(h),
+		Partitioned: func(t *testing.T) (driver.Driver, func(bool)) {
+			through, p := h.proxied(t)
+			return open(through)(t), p.Blackhole
+		},
+		Restartable: func(t *testing.T) (func(*testing.T) driver.Driver, func(), func()) {
+			server := servers.Private(t, servers.Rabbit, servers.Options{})
+			return open(newHost(t, server)), server.Kill, server.Start
+		},
+		Lease: lease,
+	})
+}
