@@ -45,7 +45,9 @@ func lostOwnershipCancels(e *env) {
 	heir.subscribe(s, l.handler(nil)).run()
 	heir.publish(l.batch(24, 12)...)
 	l.awaitAll()
-	receive(e, "G7: the handler to be cancelled", cancelled)
+	if err := receive(e, "G7: the handler to be cancelled", cancelled); !errors.Is(err, context.Canceled) {
+		e.Errorf("G7: the handler's context ended with %v, not by the loss of ownership", err)
+	}
 
 	cut(false)
 	heir.publish(l.batch(24, 12)...)
