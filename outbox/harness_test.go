@@ -14,7 +14,6 @@ import (
 	"github.com/ferry/ferry/broker"
 	"github.com/ferry/ferry/broker/driver"
 	"github.com/ferry/ferry/broker/memory"
-	"github.com/ferry/ferry/internal/servers"
 	"github.com/ferry/ferry/internal/sqlstore"
 	"github.com/ferry/ferry/internal/sqlstore/pgxstore"
 	"github.com/ferry/ferry/internal/sqlstore/sqltest"
@@ -26,6 +25,7 @@ import (
 const (
 	topic    = "orders"
 	patience = time.Minute
+	ownSlot  = " FROM pg_replication_slots WHERE database = current_database() AND NOT temporary"
 )
 
 // A flavour is a database and a way to use it.
@@ -52,17 +52,9 @@ func on(t *testing.T, flavours []flavour, test func(*testing.T, *rig)) {
 	for _, f := range flavours {
 		t.Run(f.name, func(t *testing.T) {
 			t.Parallel()
-			test(t, newRig(t, f, f.database(t)))
+			test(t, newRig(t, f, sqltest.New(t, f.dialect)))
 		})
 	}
-}
-
-// A slot needs its own server: making one waits for every test's open transactions.
-func (f flavour) database(t testing.TB) *sqltest.Database {
-	if f.cdc {
-		return sqltest.On(t, f.dialect, servers.Private(t, servers.Postgres, servers.Options{}))
-	}
-	return sqltest.New(t, f.dialect)
 }
 
 // A rig is one replica of a service: an outbox, its database and a broker.
@@ -157,7 +149,7 @@ func (r *rig) started() (stop func()) {
 	stop = r.relay()
 	eventually(r.t, "the relay has started", func() bool {
 		if r.cdc {
-			return r.db.Int(r.t, "SELECT COUNT(*) FROM pg_replication_slots WHERE active AND NOT temporary") == 1
+			return r.db.Int(r.t, "SELECT COUNT(*)"+ownSlot+" AND active") == 1
 		}
 		return r.db.Int(r.t, "SELECT COUNT(*) FROM ferry_outbox_leases WHERE token <> ''") == 16
 	})

@@ -1,0 +1,157 @@
+package outbox_test
+
+import (
+	"context"
+	"strings"
+	"testing"
+
+	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/internal/servers"
+	"github.com/ferry/ferry/internal/sqlstore/sqltest"
+	"github.com/ferry/ferry/outbox"
+	"github.com/ferry/ferry/outbox/cdc"
+)
+
+func (r *rig) logPosition() int {
+	return r.db.Int(r.t, "SELECT (pg_current_wal_lsn() - '0/0')::bigint")
+}
+
+func (r *rig) slotPosition() int {
+	return r.db.Int(r.t, "SELECT (confirmed_flush_lsn - '0/0')::bigint"+ownSlot)
+}
+
+func TestCDCResumesFromItsSlotInCommitOrder(t *testing.T) {
+	on(t, []flavour{viaCDC}, func(t *testing.T, r *rig) {
+		stop := r.started()
+		r.commit(numbered("a", 0, 1)...)
+		r.awaitEmpty()
+		stop()
+		insertedFirst := r.begin(numbered("a", 2, 3)...)
+		r.commit(numbered("a", 1, 2)...)
+		must(t, insertedFirst.Commit(t.Context()))
+		r.relay()
+		r.awaitEmpty()
+		r.tap.wantExactly(t, "a", 0, 1, 2)
+	})
+}
+
+func TestCDCConfirmsOnlyWhatTheBrokerConfirmed(t *testing.T) {
+	on(t, []flavour{viaCDC}, func(t *testing.T, r *rig) {
+		r.started()
+		frozen, thaw := r.tap.freeze(t)
+		r.commit(numbered("a", 0, 1)...)
+		committed := r.logPosition()
+		eventually(t, "the row is in flight", frozen)
+		r.commit(spread(9000, 0)...) // more than the relay reads ahead
+		const repliedAt = "SELECT (EXTRACT(EPOCH FROM reply_time) * 1000)::bigint FROM pg_stat_replication WHERE pid IN (SELECT active_pid" + ownSlot + ")"
+		since := r.db.Int(t, repliedAt)
+		eventually(t, "the relay has reported for longer than its lease", func() bool {
+			return r.db.Int(t, repliedAt) > since+int(r.cfg.Lease.Milliseconds())
+		})
+		end := r.logPosition()
+		if at := r.slotPosition(); at >= committed {
+			t.Errorf("the slot is at %d, past an unconfirmed commit that ends by %d", at, committed)
+		}
+		thaw()
+		eventually(t, "the slot has caught up", func() bool { return r.slotPosition() >= end })
+		if n := r.tap.count(); n != 9001 {
+			t.Errorf("%d messages arrived, want 9001", n)
+		}
+	})
+}
+
+func TestCDCDoesNotHoldBackTheLogOfOtherTables(t *testing.T) {
+	on(t, []flavour{viaCDC}, func(t *testing.T, r *rig) {
+		r.started()
+		r.db.Exec(t, "CREATE TABLE other AS SELECT generate_series(1, 1000)")
+		end := r.logPosition()
+		eventually(t, "the slot has moved on", func() bool { return r.slotPosition() >= end })
+	})
+}
+
+func TestCDCRecoversFromALostSlot(t *testing.T) {
+	on(t, []flavour{viaCDC}, func(t *testing.T, r *rig) {
+		r.started()()
+		eventually(t, "the slot is free", func() bool { return r.db.Int(t, "SELECT COUNT(*)"+ownSlot+" AND active") == 0 })
+		r.commit(numbered("a", 0, 5)...)
+		r.db.Exec(t, "SELECT pg_drop_replication_slot(slot_name)"+ownSlot)
+		r.relay()
+		r.relay() // both try to make it
+		r.commit(numbered("a", 5, 10)...)
+		r.awaitEmpty()
+		r.tap.wantExactly(t, "a", upTo(10)...)
+	})
+}
+
+func TestCDCOnAServerOfItsOwn(t *testing.T) {
+	t.Parallel()
+	server := servers.Private(t, servers.Postgres, servers.Options{Config: []string{
+		"synchronous_standby_names = 'absent'", "synchronous_commit = local", "max_slot_wal_keep_size = 0",
+	}})
+	t.Run("waits until a logged commit shows", func(t *testing.T) {
+		r := newRig(t, viaCDC, sqltest.On(t, outbox.Postgres, server))
+		r.started()
+		tx := r.begin(numbered("a", 0, 1)...)
+		_, err := tx.Exec(t.Context(), "SET LOCAL synchronous_commit = on")
+		must(t, err)
+		committed := make(chan error, 1)
+		go func() { committed <- tx.Commit(context.Background()) }()
+		const waiting = " FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
+		eventually(t, "the commit waits for its standby", func() bool { return r.db.Int(t, "SELECT COUNT(*)"+waiting) == 1 })
+		eventually(t, "the relay has read the commit", func() bool {
+			return r.db.Int(t, "SELECT COUNT(*) FROM pg_stat_activity WHERE query LIKE '%unnest($%::text::bigint[]) xid%' AND pid <> pg_backend_pid()") > 0
+		})
+		r.tap.wantExactly(t, "a")
+		r.db.Exec(t, "SELECT pg_cancel_backend(pid)"+waiting) // which ends the wait, not the commit
+		must(t, <-committed)
+		r.awaitEmpty()
+		r.tap.wantExactly(t, "a", 0)
+	})
+	t.Run("replaces a slot whose log was discarded", func(t *testing.T) {
+		r := newRig(t, viaCDC, sqltest.On(t, outbox.Postgres, server))
+		r.started()()
+		sent := 0
+		eventually(t, "the slot is lost", func() bool {
+			r.commit(numbered("a", sent, sent+1)...)
+			sent++
+			r.db.Exec(t, "SELECT pg_switch_wal()")
+			r.db.Exec(t, "CHECKPOINT")
+			return r.db.Int(t, "SELECT COUNT(*)"+ownSlot+" AND wal_status = 'lost'") == 1
+		})
+		r.relay()
+		r.awaitEmpty()
+		r.tap.wantExactly(t, "a", upTo(sent)...)
+	})
+	t.Run("names a missing right", func(t *testing.T) {
+		r := newRig(t, viaCDC, sqltest.On(t, outbox.Postgres, server))
+		r.db.Exec(t, "CREATE ROLE reader LOGIN PASSWORD 'reader' IN ROLE pg_read_all_data")
+		url := strings.Replace(r.db.DSN, server.User+":"+server.Password, "reader:reader", 1)
+		wantCDCError(t, r.tap.bus(t), cdc.Config{URL: url}, "REPLICATION")
+	})
+	t.Run("names the wrong wal_level", func(t *testing.T) {
+		r := newRig(t, viaCDC, sqltest.On(t, outbox.Postgres, server))
+		r.db.Exec(t, "ALTER SYSTEM SET wal_level = replica")
+		server.Restart()
+		wantCDCError(t, r.tap.bus(t), cdc.Config{URL: r.db.DSN}, "wal_level is replica")
+	})
+}
+
+func TestCDCRefusesBadSettings(t *testing.T) {
+	on(t, []flavour{viaCDC}, func(t *testing.T, r *rig) {
+		bus := r.tap.bus(t)
+		wantCDCError(t, bus, cdc.Config{}, "Config.URL")
+		wantCDCError(t, bus, cdc.Config{URL: r.db.DSN, Slot: "a'b"}, "Config.Slot")
+		wantCDCError(t, bus, cdc.Config{URL: r.db.DSN, Table: "absent"}, "missing")
+		r.db.Exec(t, "SELECT pg_create_logical_replication_slot(?, 'pgoutput')", r.db.Name)
+		wantCDCError(t, bus, cdc.Config{URL: r.db.DSN, Slot: r.db.Name}, "does not follow")
+	})
+}
+
+func wantCDCError(t *testing.T, bus *broker.Bus, cfg cdc.Config, text string) {
+	t.Helper()
+	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	defer cancel()
+	if err := cdc.Relay(ctx, bus, cfg); err == nil || !strings.Contains(err.Error(), text) {
+		t.Errorf("got %v, want an error with %q", err, text)
+	}
+}
