@@ -43,7 +43,7 @@ func TestCDCConfirmsOnlyWhatTheBrokerConfirmed(t *testing.T) {
 		committed := r.logPosition()
 		eventually(t, "the row is in flight", frozen)
 		r.commit(spread(9000, 0)...) // more than the relay reads ahead
-		const repliedAt = "SELECT (EXTRACT(EPOCH FROM reply_time) * 1000)::bigint FROM pg_stat_replication WHERE pid IN (SELECT active_pid" + ownSlot + ")"
+		const repliedAt = "SELECT (EXTRACT(EPOCH FROM COALESCE(MAX(reply_time), now())) * 1000)::bigint FROM pg_stat_replication WHERE pid IN (SELECT active_pid" + ownSlot + ")"
 		since := r.db.Int(t, repliedAt)
 		eventually(t, "the relay has reported for longer than its lease", func() bool {
 			return r.db.Int(t, repliedAt) > since+int(r.cfg.Lease.Milliseconds())
@@ -54,8 +54,8 @@ func TestCDCConfirmsOnlyWhatTheBrokerConfirmed(t *testing.T) {
 		}
 		thaw()
 		eventually(t, "the slot has caught up", func() bool { return r.slotPosition() >= end })
-		if n := r.tap.count(); n != 9001 {
-			t.Errorf("%d messages arrived, want 9001", n)
+		if n := len(r.tap.arrivals()); n != 9001 {
+			t.Errorf("%d keys arrived, want 9001", n)
 		}
 	})
 }
