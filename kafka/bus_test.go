@@ -15,6 +15,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kgo"
 
 	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/broker/admin"
 	"github.com/ferry/ferry/kafka"
 )
 
@@ -408,5 +409,29 @@ func TestPlainClientAndFerryReadEachOther(t *testing.T) {
 	check(t, c.native.ProduceSync(c.ctx, &kgo.Record{Topic: c.topic + ".g.ferry1.redrive", Key: []byte("redriven")}).FirstErr())
 	if m := await(t, "the redriven message", got); m.Key != "redriven" {
 		t.Errorf("got %+v", m)
+	}
+}
+
+func TestRedriveRepeatsNoLetterAfterKafkaForgetsItsReader(t *testing.T) {
+	c := shared(t)
+	b, letters := c.bus(kafka.Config{}, broker.Config{Provision: true}), c.topic+".g.dlq"
+	stop := c.run(c.bus(kafka.Config{}, broker.Config{Provision: true}), broker.Subscription{},
+		func(context.Context, *broker.Message) error { return broker.Permanent(errBusy) })
+	c.produce("a", "b", "c")
+	c.read(letters, 3)
+	check(t, stop())
+	for _, want := range []int{3, 0} {
+		result, err := admin.Redrive(c.ctx, b, admin.RedriveConfig{Topic: c.topic, Group: "g", Logger: c.logger()})
+		if check(t, err); result.Moved != want {
+			t.Fatalf("moved %d letters, want %d", result.Moved, want)
+		}
+		// Deleting the reader's group does what a week without members would.
+		groups, err := c.admin.ListGroups(c.ctx)
+		check(t, err)
+		readers := slices.DeleteFunc(groups.Groups(), func(id string) bool { return !strings.HasSuffix(id, "@"+letters) })
+		deleted, err := c.admin.DeleteGroups(c.ctx, readers...)
+		if check(t, errors.Join(err, deleted.Error())); len(deleted) != 1 {
+			t.Fatalf("deleted the groups %v", readers)
+		}
 	}
 }

@@ -28,7 +28,8 @@ type group struct {
 	d       *Driver
 	spec    driver.GroupSpec // with Kafka's name for the topic
 	id      string
-	private []string // whether or not they exist
+	private []string      // whether or not they exist
+	cursors driver.Sender // set for a reader of dead letters that has a topic of cursors
 	// ghost is an earlier member of ours that could not say goodbye. The broker
 	// would keep its partitions for it, and the whole group waiting, for a lease.
 	ghost string
@@ -50,6 +51,9 @@ func (d *Driver) Group(ctx context.Context, spec driver.GroupSpec) (driver.Group
 		g.private = privateTopics(spec.Topic, spec.Name)
 	}
 	topics, err := g.topology(ctx)
+	if err == nil && spec.Inspect {
+		err = g.openCursors(ctx)
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -151,10 +155,14 @@ func (g *group) storeStart(ctx context.Context, t topic) error {
 	if len(starts[t.name]) < t.partitions {
 		return kerr.UnknownTopicOrPartition // from a broker that lags
 	}
+	saved, err := g.savedCursors(ctx)
+	if err != nil {
+		return err
+	}
 	req := kmsg.NewPtrOffsetCommitRequest()
 	req.Group = g.id
 	for partition, start := range starts[t.name] {
-		addCommit(req, t, partition, checkpoint{offset: start.Offset, epoch: -1})
+		addCommit(req, t, partition, cmp.Or(saved[g.cursorKey(t, partition)], checkpoint{offset: start.Offset, epoch: -1}))
 	}
 	err = commit(ctx, g.d.client, req)
 	if !errors.Is(err, kerr.UnknownMemberID) && !fenced(err) {
@@ -205,12 +213,8 @@ func (g *group) count(ctx context.Context) (int64, error) {
 	if err != nil {
 		return 0, err
 	}
-	starts, err := g.d.admin.ListStartOffsets(ctx, names...)
-	if err = cmp.Or(err, starts.Error()); err != nil {
-		return 0, err
-	}
-	ends, err := g.d.admin.ListEndOffsets(ctx, names...)
-	if err = cmp.Or(err, ends.Error()); err != nil {
+	starts, ends, err := g.d.bounds(ctx, names...)
+	if err != nil {
 		return 0, err
 	}
 	var backlog int64
@@ -218,6 +222,16 @@ func (g *group) count(ctx context.Context) (int64, error) {
 		backlog += commits[end.Topic][end.Partition].backlog(starts[end.Topic][end.Partition].Offset, end.Offset)
 	})
 	return backlog, nil
+}
+
+// bounds lists where each partition of some topics starts and ends.
+func (d *Driver) bounds(ctx context.Context, names ...string) (starts, ends kadm.ListedOffsets, err error) {
+	starts, err = d.admin.ListStartOffsets(ctx, names...)
+	if err = cmp.Or(err, starts.Error()); err != nil {
+		return nil, nil, err
+	}
+	ends, err = d.admin.ListEndOffsets(ctx, names...)
+	return starts, ends, cmp.Or(err, ends.Error())
 }
 
 func (g *group) Close(context.Context) error { return nil }

@@ -203,8 +203,12 @@ func (l *lane) Ack(ctx context.Context, receipts []driver.Receipt) error {
 func (l *lane) Close(ctx context.Context, _ []driver.Receipt) error {
 	l.mu.Lock()
 	l.retire()
+	last, moved := l.progress.checkpoint(), l.progress.changes > 0
 	l.mu.Unlock()
 	err := l.flush(ctx)
+	if g := l.m.g; err == nil && moved && g.cursors != nil && l.tenure.Err() == nil {
+		err = g.saveCursor(ctx, l.m.topics[l.partition.topic], l.partition.index, last)
+	}
 
 	l.m.mu.Lock()
 	defer l.m.mu.Unlock()

@@ -22,19 +22,27 @@ func (d *Driver) topicName(name string) string { return cmp.Or(d.cfg.TopicNames[
 // together. Neither name can hold an @.
 func groupID(topic, group string) string { return group + "@" + topic }
 
-// privateTopics names a group's own topics, in format 1: first the one for
-// redrive, then one for each tier.
+// privateTopics names a group's own topics: first the one for redrive, then one for each tier.
 func privateTopics(topic, group string) []string {
+	prefix := privatePrefix(topic, group)
+	names := []string{prefix + "redrive"}
+	for _, tier := range tierNames {
+		names = append(names, prefix+tier)
+	}
+	return names
+}
+
+// cursorTopic names where the readers of a dead-letter topic keep their places.
+func cursorTopic(deadLetters string) string { return privatePrefix(deadLetters, "readers") + "cursors" }
+
+// privatePrefix is format 1 of the names that Ferry makes up.
+func privatePrefix(topic, group string) string {
 	const longestStem = 200 // leaves room within Kafka's 249
-	stem, format := topic+"."+group, "ferry1"
+	stem := topic + "." + group
 	// Kafka takes _ for . when it compares names, so either would hide where the topic ends.
 	if strings.ContainsAny(group, "._") || len(stem) > longestStem {
 		sum := sha256.Sum256([]byte(groupID(topic, group)))
-		stem, format = stem[:min(len(stem), longestStem)], fmt.Sprintf("%s-%x", format, sum[:8])
+		return fmt.Sprintf("%.*s.ferry1-%x.", longestStem, stem, sum[:8])
 	}
-	names := []string{stem + "." + format + ".redrive"}
-	for _, tier := range tierNames {
-		names = append(names, stem+"."+format+"."+tier)
-	}
-	return names
+	return stem + ".ferry1."
 }

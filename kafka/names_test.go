@@ -14,6 +14,9 @@ func TestPrivateTopicNamesNeverChange(t *testing.T) {
 	if got := privateTopics("orders", "billing"); !slices.Equal(got, want) {
 		t.Errorf("got %q", got)
 	}
+	if got := cursorTopic("orders.billing.dlq"); got != "orders.billing.dlq.readers.ferry1.cursors" {
+		t.Errorf("got %q", got)
+	}
 	if got := privateTopics("orders", "eu.billing")[0]; got != "orders.eu.billing.ferry1-141826c1e8870747.redrive" {
 		t.Errorf("got %q", got)
 	}

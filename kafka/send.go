@@ -27,6 +27,11 @@ func (d *Driver) Topic(ctx context.Context, spec driver.TopicSpec) (driver.Sende
 	if _, err := d.require(ctx, spec.Name, spec.Create, d.cfg.Topics.shape(spec.DeadLetters)); err != nil {
 		return nil, err
 	}
+	if spec.DeadLetters && spec.Create { // redrive may create nothing
+		if _, err := d.provide(ctx, []string{cursorTopic(spec.Name)}, true, cursorShape()); err != nil {
+			return nil, err
+		}
+	}
 	return d.newSender(ctx, []string{spec.Name})
 }
 
