@@ -5,7 +5,6 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
-	"slices"
 
 	"github.com/twmb/franz-go/pkg/kgo"
 
@@ -74,9 +73,8 @@ func (g *group) savedCursors(ctx context.Context) (map[string]checkpoint, error)
 	if len(unread) == 0 {
 		return nil, nil
 	}
-	client, err := kgo.NewClient(slices.Concat(g.d.opts, []kgo.Opt{
-		kgo.WithContext(ctx), kgo.FetchMaxWait(fetchWait), kgo.ConsumePartitions(map[string]map[int32]kgo.Offset{name: unread}),
-	})...)
+	client, err := g.d.newClient(
+		kgo.WithContext(ctx), kgo.FetchMaxWait(fetchWait), kgo.ConsumePartitions(map[string]map[int32]kgo.Offset{name: unread}))
 	if err != nil {
 		return nil, err
 	}

@@ -57,8 +57,7 @@ func New(ctx context.Context, cfg Config) (*Driver, error) {
 		d.opts = d.client.Opts()
 	} else {
 		d.opts = append(cfg.clientOptions(), cfg.Options...)
-		d.client, err = kgo.NewClient(slices.Concat(d.opts,
-			[]kgo.Opt{kgo.WithContext(life), kgo.WithHooks(&d.losses), kgo.ProducerBatchMaxBytesFn(d.batchLimit)})...)
+		d.client, err = d.newClient(kgo.WithContext(life), kgo.WithHooks(&d.losses), kgo.ProducerBatchMaxBytesFn(d.batchLimit))
 		if err != nil {
 			stop()
 			return nil, fmt.Errorf("kafka: %w", err)
@@ -73,6 +72,16 @@ func New(ctx context.Context, cfg Config) (*Driver, error) {
 	}
 	d.watcher.Go(func() { d.watchTopics(life) })
 	return d, nil
+}
+
+// makingClient is held around kgo.NewClient, which writes to the slices inside
+// the options that our clients, and perhaps several drivers, share.
+var makingClient sync.Mutex
+
+func (d *Driver) newClient(opts ...kgo.Opt) (*kgo.Client, error) {
+	makingClient.Lock()
+	defer makingClient.Unlock()
+	return kgo.NewClient(slices.Concat(d.opts, opts)...)
 }
 
 // Client returns the client that publishes, for admin requests or records of

@@ -79,7 +79,7 @@ func (g *group) Join(ctx context.Context) (driver.Member, error) {
 	m.fetchedAt.Store(new(time.Now()))
 	m.life, m.stop = context.WithCancel(context.WithoutCancel(ctx))
 	m.ended, m.end = context.WithCancelCause(m.life)
-	if m.client, err = kgo.NewClient(slices.Concat(g.d.opts, m.clientOptions())...); err != nil {
+	if m.client, err = g.d.newClient(m.clientOptions()...); err != nil {
 		m.stop()
 		return nil, fmt.Errorf("kafka: %w", err)
 	}
