@@ -1,0 +1,183 @@
+package core
+
+import (
+	"context"
+	"database/sql"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"iter"
+	"time"
+
+	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/internal/sqlstore"
+)
+
+// ErrNotParked is inbox.ErrNotParked.
+var ErrNotParked = errors.New("it is not the first message of a parked key: list the parked keys again")
+
+// ParkedKey mirrors inbox.ParkedKey, which documents it.
+type ParkedKey struct {
+	Ref               string
+	Topic, Group, Key string
+	Message           *broker.Message
+	Failure           broker.Failure
+	Since             time.Time
+	Behind            int
+	Redriving         bool
+}
+
+// Stats mirrors inbox.Stats.
+type Stats struct {
+	Keys, Messages int
+	Oldest         time.Duration
+}
+
+func (d digest) ref() string { return hex.EncodeToString(d[:]) }
+
+// Parked is inbox.Inbox.Parked. It holds no connection while the caller runs.
+func (in *Inbox) Parked(ctx context.Context) iter.Seq2[ParkedKey, error] {
+	return func(yield func(ParkedKey, error) bool) {
+		for last := []byte{0}; last != nil; {
+			var p *ParkedKey
+			var err error
+			if p, last, err = in.parkedAfter(ctx, last); err != nil {
+				yield(ParkedKey{}, wrap(err))
+				return
+			}
+			if p != nil && !yield(*p, nil) {
+				return
+			}
+		}
+	}
+}
+
+// parkedAfter reads the next key, whose id is nil at the end. One just drained has no description.
+func (in *Inbox) parkedAfter(ctx context.Context, last []byte) (p *ParkedKey, id []byte, err error) {
+	if err := in.ready(ctx); err != nil {
+		return nil, nil, err
+	}
+	s, p := in.store, &ParkedKey{}
+	var key digest
+	var text []byte
+	found, err := sqlstore.QueryRow(ctx, s.pool,
+		s.SQL("SELECT id, topic, group_name, message_key, (SELECT COUNT(*) - 1 FROM {table_parked} p WHERE p.key_id = k.id) "+
+			"FROM {table_keys} k WHERE id > ? ORDER BY id LIMIT 1"),
+		[]any{last}, &key, &p.Topic, &p.Group, &text, &p.Behind)
+	if !found || err != nil {
+		return nil, nil, err
+	}
+	head, err := s.after(ctx, s.pool, key, 0)
+	if head == nil {
+		return nil, key[:], err
+	}
+	p.Ref, p.Key, p.Since, p.Redriving, p.Behind = head.id.ref(), string(text), head.since, !head.held, max(p.Behind, 0)
+	p.Message, p.Failure = head.message, head.failure
+	if p.Failure.Topic, p.Failure.Group = p.Topic, p.Group; head.damage != nil {
+		p.Message, p.Failure.Error = &broker.Message{}, head.damage.Error()
+	}
+	return p, key[:], nil
+}
+
+// Behind is inbox.Inbox.Behind.
+func (in *Inbox) Behind(ctx context.Context, ref string) iter.Seq2[*broker.Message, error] {
+	return func(yield func(*broker.Message, error) bool) {
+		e, err := in.head(ctx, ref)
+		for err == nil {
+			if e, err = in.store.after(ctx, in.store.pool, e.key, e.seq); e == nil {
+				break
+			}
+			if err = e.damage; err == nil && !yield(e.message, nil) {
+				return
+			}
+		}
+		if err != nil {
+			yield(nil, aboutRef(ref, err))
+		}
+	}
+}
+
+func aboutRef(ref string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return wrap(fmt.Errorf("ref %.80q: %w", ref, err))
+}
+
+// head finds the message that a ref names, if it is the first of its key. It
+// stays the first for as long as it is parked.
+func (in *Inbox) head(ctx context.Context, ref string) (*entry, error) {
+	id, err := hex.DecodeString(ref)
+	if err != nil || len(id) != len(digest{}) {
+		return nil, ErrNotParked
+	}
+	if err := in.ready(ctx); err != nil {
+		return nil, err
+	}
+	s := in.store
+	var key digest
+	var e *entry
+	found, err := sqlstore.QueryRow(ctx, s.pool, s.SQL("SELECT key_id FROM {table_parked} WHERE id = ?"), []any{id}, &key)
+	if found && err == nil {
+		e, err = s.after(ctx, s.pool, key, 0)
+	}
+	if err == nil && (e == nil || e.id != digest(id)) {
+		return nil, ErrNotParked
+	}
+	return e, err
+}
+
+// Redrive is inbox.Inbox.Redrive.
+func (in *Inbox) Redrive(ctx context.Context, ref string) error {
+	return in.release(ctx, ref, func(tx sqlstore.Tx, e *entry) error {
+		_, err := in.store.exec(ctx, tx, "UPDATE {table_parked} SET held = 0 WHERE key_id = ? AND held = 1", e.key[:])
+		return err
+	})
+}
+
+// Discard is inbox.Inbox.Discard.
+func (in *Inbox) Discard(ctx context.Context, ref string) error {
+	return in.release(ctx, ref, func(tx sqlstore.Tx, e *entry) error {
+		removed, err := in.store.remove(ctx, tx, e.id, e.key, true)
+		if err == nil && !removed {
+			return ErrNotParked
+		}
+		return err
+	})
+}
+
+// release changes a key's queue under the locks of its first message and of the key.
+func (in *Inbox) release(ctx context.Context, ref string, change func(sqlstore.Tx, *entry) error) error {
+	e, err := in.head(ctx, ref)
+	if err != nil {
+		return aboutRef(ref, err)
+	}
+	defer in.wakeMembers()
+	s := in.store
+	return aboutRef(ref, s.inTx(ctx, func(tx sqlstore.Tx) error {
+		err := s.refresh(ctx, tx, e.id)
+		if err == nil {
+			err = s.lockKey(ctx, tx, e.key)
+		}
+		if err == nil {
+			err = change(tx, e)
+		}
+		if err == nil {
+			_, err = s.settle(ctx, tx, e.key)
+		}
+		return err
+	}))
+}
+
+// Stats is inbox.Inbox.Stats.
+func (in *Inbox) Stats(ctx context.Context) (Stats, error) {
+	if err := in.ready(ctx); err != nil {
+		return Stats{}, wrap(err)
+	}
+	var stats Stats
+	var age sql.NullInt64
+	_, err := sqlstore.QueryRow(ctx, in.store.pool,
+		in.store.SQL("SELECT COUNT(DISTINCT key_id), COUNT(*), {now} - MIN(parked_at) FROM {table_parked}"), nil, &stats.Keys, &stats.Messages, &age)
+	stats.Oldest = time.Duration(age.Int64) * time.Microsecond
+	return stats, wrap(err)
+}

@@ -1,0 +1,206 @@
+package core
+
+import (
+	"bytes"
+	"context"
+	"database/sql"
+	"errors"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/internal/sqlstore"
+)
+
+const (
+	// groupTarget is how long a group's handlers should take together. Its size follows.
+	groupTarget = 100 * time.Millisecond
+	// groupLimit is when a group is given up, so that a stuck handler frees the others.
+	groupLimit = time.Second
+)
+
+// A grouper puts messages that wait at the same moment in one transaction. Each
+// handler runs on its own worker, but they take turns on the one connection.
+type grouper struct {
+	store            *store
+	next             broker.Handler
+	maxSize, maxOpen int
+
+	// A handler that commits by itself would commit its neighbours' claims without
+	// their work. So groups begin after one clean run alone, and end for good once
+	// a handler is seen to end the transaction.
+	proven, banned atomic.Bool
+
+	mu      sync.Mutex
+	queue   []*seat // at most one for each worker, and those that have left
+	size    int
+	leaders int
+}
+
+// A seat is a message's place in a group.
+type seat struct {
+	id     identity
+	left   <-chan struct{}
+	turn   chan turn // unbuffered: whoever takes a turn answers on ran
+	ran    chan error
+	result chan bool // whether the message is finished
+}
+
+type turn struct {
+	tx    sqlstore.Tx
+	group context.Context
+}
+
+func newGrouper(s *store, next broker.Handler, cfg *Config) *grouper {
+	return &grouper{store: s, next: next, maxSize: cfg.GroupCommit, maxOpen: cfg.GroupsAtOnce, size: min(cfg.GroupCommit, 8)}
+}
+
+func (g *grouper) open() bool { return g.proven.Load() && !g.banned.Load() }
+
+// learn takes the result of a transaction.
+func (g *grouper) learn(err error) {
+	if err == nil {
+		g.proven.Store(true)
+	} else if errors.Is(err, sql.ErrTxDone) && !g.proven.Load() {
+		g.banned.Store(true)
+	}
+}
+
+// join reports whether a group finished the message. If not, the message is as it was.
+func (g *grouper) join(ctx context.Context, id identity, m *broker.Message) bool {
+	s := &seat{id: id, left: ctx.Done(), turn: make(chan turn), ran: make(chan error, 1), result: make(chan bool, 1)}
+	g.mu.Lock()
+	if g.queue = append(g.queue, s); g.leaders < g.maxOpen {
+		g.leaders++
+		go g.lead() // it ends with the queue, whose workers wait for it
+	}
+	g.mu.Unlock()
+	before := *m
+	before.Body = bytes.Clone(m.Body)
+	for {
+		select {
+		case t := <-s.turn:
+			g.takeTurn(ctx, s, t, m)
+			continue
+		case finished := <-s.result:
+			if finished {
+				return true
+			}
+		case <-s.left:
+		}
+		*m = before
+		return false
+	}
+}
+
+var errAbandoned = errors.New("a member left its group")
+
+func (g *grouper) takeTurn(ctx context.Context, s *seat, t turn, m *broker.Message) {
+	err := errAbandoned
+	defer func() { s.ran <- err }()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(t.group, cancel)()
+	err = g.next(withTx(ctx, t.tx), m)
+}
+
+func (g *grouper) lead() {
+	for seats := g.take(); seats != nil; seats = g.take() {
+		standings, committed := g.transact(seats)
+		for i, s := range seats {
+			s.result <- standings != nil && (standings[i] == duplicate || (standings[i] == fresh && committed))
+		}
+	}
+}
+
+// take forms the next group. A message that shares a row with one in it waits for a later group.
+func (g *grouper) take() (seats []*seat) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	taken := make(map[digest]bool, min(len(g.queue), g.size))
+	g.queue = slices.DeleteFunc(g.queue, func(s *seat) bool {
+		select {
+		case <-s.left:
+			return true
+		default:
+		}
+		if len(seats) == g.size || taken[s.id.effect] { // equal events have equal effects
+			return false
+		}
+		seats, taken[s.id.effect] = append(seats, s), true
+		return true
+	})
+	if seats == nil {
+		g.leaders--
+	}
+	return seats
+}
+
+func (g *grouper) transact(seats []*seat) (standings []standing, committed bool) {
+	ctx, cancel := context.WithTimeout(context.Background(), callTimeout)
+	defer cancel()
+	limit := time.AfterFunc(groupLimit, cancel)
+	defer limit.Stop()
+	ids := make([]identity, len(seats))
+	for i, s := range seats {
+		ids[i] = s.id
+	}
+	tx, standings, err := g.store.admit(ctx, ids)
+	if tx == nil {
+		return standings, false
+	}
+	if err = g.runTurns(ctx, tx, seats, standings); err == nil && limit.Stop() {
+		err = tx.Commit(ctx)
+		committed = err == nil
+	} else {
+		err = rollback(tx)
+	}
+	if endedByHandler(ctx, err) {
+		g.banned.Store(true)
+	}
+	return standings, committed
+}
+
+func (g *grouper) runTurns(ctx context.Context, tx sqlstore.Tx, seats []*seat, standings []standing) error {
+	// On some errors MySQL and SQLite roll everything back and carry on. If a
+	// handler hides such an error, only a vanished savepoint shows it.
+	guard := func(statement string) (err error) {
+		if g.store.Dialect != sqlstore.Postgres {
+			_, err = tx.Exec(ctx, statement)
+		}
+		return err
+	}
+	if err := guard("SAVEPOINT ferry_inbox"); err != nil {
+		return err
+	}
+	turns, began := 0, time.Now()
+	defer func() { g.resize(turns, time.Since(began)) }()
+	for i, s := range seats {
+		if standings[i] != fresh {
+			continue
+		}
+		select {
+		case s.turn <- turn{tx, ctx}:
+			turns++
+		case <-s.left:
+			return errAbandoned
+		}
+		if err := errors.Join(<-s.ran, ctx.Err()); err != nil {
+			return err
+		}
+	}
+	return guard("RELEASE SAVEPOINT ferry_inbox")
+}
+
+// resize shrinks groups of slow handlers, and those that deadlock with each other.
+func (g *grouper) resize(turns int, took time.Duration) {
+	if turns == 0 {
+		return
+	}
+	fits := int64(turns) * int64(groupTarget) / max(int64(took), 1)
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.size = int(max(min(fits, int64(2*g.size), int64(g.maxSize)), 1))
+}

@@ -1,0 +1,128 @@
+package core
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/internal/sqlstore"
+)
+
+var (
+	errNested  = errors.New("the subscription has the inbox's middleware twice: give it to the bus or to the subscription, not both")
+	errOutside = errors.New("the middleware ran outside a subscription, so it has no group to deduplicate for")
+)
+
+// A handler is the inbox around one subscription's handler.
+type handler struct {
+	in     *Inbox
+	next   broker.Handler
+	groups *grouper // nil without group commit
+	notes  notes
+	outage outage
+}
+
+func newHandler(in *Inbox, next broker.Handler) *handler {
+	h := &handler{in: in, next: next}
+	if in.cfg.GroupCommit > 1 {
+		h.groups = newGrouper(in.store, next, &in.cfg)
+	}
+	return h
+}
+
+// An attempt is one call of the handler.
+type attempt struct {
+	*handler
+	delivery broker.Delivery
+	message  *broker.Message
+	id       identity
+	began    time.Time
+}
+
+func (h *handler) handle(ctx context.Context, m *broker.Message) error {
+	a := attempt{handler: h, delivery: broker.DeliveryFrom(ctx), message: m, began: time.Now()}
+	switch {
+	case a.delivery.Group == "":
+		return wrap(errOutside)
+	case Tx(ctx) != nil:
+		return broker.Permanent(wrap(errNested))
+	}
+	from := originOf(&a.delivery)
+	var err error
+	if a.id, err = from.identify(m); err != nil {
+		return &identified{error: broker.Permanent(wrap(err)), origin: from}
+	}
+	if err := a.run(ctx); err != nil {
+		return &identified{err, a.id, from}
+	}
+	h.notes.forget(a.id.event)
+	h.outage.end()
+	return nil
+}
+
+func (a *attempt) run(ctx context.Context) error {
+	if err := a.in.ready(ctx); err != nil {
+		return a.postpone(ctx, err)
+	}
+	if r := a.in.replayOf(ctx); r != nil {
+		return a.redrive(ctx, r)
+	}
+	if a.groups == nil || !a.groups.open() || a.delivery.Attempt > 1 || a.notes.get(a.id.event).alone {
+		return a.alone(ctx)
+	}
+	if a.groups.join(ctx, a.id, a.message) {
+		return nil
+	}
+	// Its group failed, perhaps through no fault of its own, and used some of its time.
+	a.notes.change(a.id.event, func(n *note) { n.alone = true })
+	err := a.alone(ctx)
+	if err != nil && ctx.Err() != nil {
+		return broker.Defer(err, 0)
+	}
+	return err
+}
+
+// alone gives the message a transaction of its own.
+func (a *attempt) alone(ctx context.Context) error {
+	tx, standings, err := a.in.store.admit(ctx, []identity{a.id})
+	switch {
+	case err != nil:
+		return a.postpone(ctx, err)
+	case standings[0] == duplicate:
+		return nil
+	case standings[0] == behind:
+		return a.queueBehind(ctx)
+	}
+	err = a.apply(ctx, tx)
+	if a.groups != nil {
+		a.groups.learn(err)
+	}
+	return err
+}
+
+// apply runs the handler in a transaction that has claimed the message, and ends it.
+func (a *attempt) apply(ctx context.Context, tx sqlstore.Tx) error {
+	returned := false
+	defer func() {
+		if !returned { // a panic in a middleware, or runtime.Goexit
+			_ = rollback(tx)
+		}
+	}()
+	waited := time.Since(a.began)
+	err := a.next(withTx(ctx, tx), a.message)
+	returned = true
+	if err != nil {
+		return a.blame(ctx, err, interrupted(rollback(tx)), waited)
+	}
+	switch err := tx.Commit(ctx); {
+	case err == nil:
+		return nil
+	case endedByHandler(ctx, err):
+		return wrap(fmt.Errorf("the handler must not commit or roll back the inbox's transaction: %w", err))
+	default:
+		_ = rollback(tx)
+		return a.blame(ctx, wrap(fmt.Errorf("committing: %w", err)), interrupted(err), waited)
+	}
+}

@@ -1,0 +1,154 @@
+// Package core is the inbox, on any sqlstore.DB.
+//
+// It rests on one rule: a message with a key is finished only once a row with its
+// identity is committed, whether it was applied, parked or discarded. That row is
+// always a transaction's first write, so two members that hold the same message
+// queue on it, and the first to commit decides its fate. The bus starts no message
+// before its predecessor has finished, so a successor always sees that fate, and
+// live traffic needs no lock on its key.
+//
+// Locks are taken in this order: the inbox row, the key's row, the parked row.
+package core
+
+import (
+	"cmp"
+	"context"
+	"database/sql"
+	"embed"
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/internal/sqlstore"
+)
+
+//go:embed migrations
+var migrations embed.FS
+
+// maxGroup keeps a group's statements within every database's limit on arguments.
+const maxGroup = 1024
+
+// Config mirrors inbox.Config, which documents it.
+type Config struct {
+	Dialect      sqlstore.Dialect
+	Table        string
+	Retention    time.Duration
+	Isolation    sql.IsolationLevel
+	GroupCommit  int
+	GroupsAtOnce int
+	NoParking    bool
+	PollInterval time.Duration
+}
+
+func (c *Config) complete() error {
+	switch {
+	case c.Retention < 0 || c.PollInterval < 0:
+		return errors.New("neither Config.Retention nor PollInterval can be negative: use 0 for the default")
+	case c.GroupCommit < 0 || c.GroupCommit > maxGroup:
+		return fmt.Errorf("Config.GroupCommit is %d: use 0 for none, or up to %d", c.GroupCommit, maxGroup)
+	case c.GroupsAtOnce < 0:
+		return errors.New("Config.GroupsAtOnce cannot be negative: use 0 for the default")
+	}
+	switch c.Isolation {
+	case sql.LevelDefault, sql.LevelReadCommitted, sql.LevelRepeatableRead, sql.LevelSerializable:
+	default:
+		return fmt.Errorf("Config.Isolation is %v: use the default, read committed, repeatable read or serializable", c.Isolation)
+	}
+	c.Table = cmp.Or(c.Table, "ferry_inbox")
+	c.Retention = cmp.Or(c.Retention, 30*24*time.Hour)
+	c.PollInterval = cmp.Or(c.PollInterval, time.Second)
+	c.GroupsAtOnce = cmp.Or(c.GroupsAtOnce, 2)
+	if c.Dialect == sqlstore.SQLite {
+		c.GroupsAtOnce, c.Isolation = 1, sql.LevelDefault // it has one writer, and is always serializable
+	}
+	return nil
+}
+
+// Inbox is inbox.Inbox.
+type Inbox struct {
+	cfg      Config
+	store    *store
+	schema   *sqlstore.Schema
+	checked  atomic.Bool   // the schema has been found right
+	cleaning chan struct{} // held by the subscription that deletes expired rows
+
+	mu      sync.Mutex
+	members map[*member]struct{}
+}
+
+// New checks the configuration, and does no I/O.
+func New(db sqlstore.DB, cfg Config) (*Inbox, error) {
+	if err := cfg.complete(); err != nil {
+		return nil, wrap(err)
+	}
+	table, err := sqlstore.NewTable(cfg.Dialect, cfg.Table)
+	if err != nil {
+		return nil, wrap(err)
+	}
+	return &Inbox{
+		cfg: cfg, store: newStore(db, table, &cfg), schema: sqlstore.NewSchema(table, migrations),
+		cleaning: make(chan struct{}, 1), members: map[*member]struct{}{},
+	}, nil
+}
+
+func wrap(err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("ferry: inbox: %w", err)
+}
+
+// Migrate is inbox.Inbox.Migrate.
+func (in *Inbox) Migrate(ctx context.Context) error {
+	return wrap(in.schema.Migrate(ctx, in.store.pool))
+}
+
+// Check is inbox.Inbox.Check.
+func (in *Inbox) Check(ctx context.Context) error { return wrap(in.schema.Check(ctx, in.store.pool)) }
+
+// MigrationSQL is inbox.Inbox.MigrationSQL.
+func (in *Inbox) MigrationSQL(from int) string { return in.schema.SQL(from) }
+
+// ready keeps the inbox off tables that it does not know.
+func (in *Inbox) ready(ctx context.Context) error {
+	if in.checked.Load() {
+		return nil
+	}
+	if err := in.schema.Check(ctx, in.store.db); err != nil {
+		return err
+	}
+	in.checked.Store(true)
+	return nil
+}
+
+// Middleware is inbox.Inbox.Middleware.
+func (in *Inbox) Middleware() broker.Middleware {
+	return broker.Middleware{
+		Handle:  func(next broker.Handler) broker.Handler { return newHandler(in, next).handle },
+		Observe: in.observe,
+		Run:     in.run,
+		Policy: func(p *broker.Policy) {
+			if !in.cfg.NoParking {
+				p.Park = in.park
+			}
+		},
+	}
+}
+
+type txKey struct{}
+
+// Tx returns the transaction of a handler's context, as its DB began it, or nil.
+func Tx(ctx context.Context) sqlstore.Tx {
+	tx, _ := ctx.Value(txKey{}).(sqlstore.Tx)
+	return tx
+}
+
+func withTx(ctx context.Context, tx sqlstore.Tx) context.Context {
+	if turn, ok := tx.(*serialTx); ok {
+		tx = turn.Tx
+	}
+	return context.WithValue(ctx, txKey{}, tx)
+}

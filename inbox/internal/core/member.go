@@ -1,0 +1,149 @@
+package core
+
+import (
+	"context"
+	"log/slog"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/ferry/ferry/broker"
+)
+
+const (
+	// maxDrains bounds the keys that a member redrives at once, each with one message in memory.
+	maxDrains = 64
+	// leasePolls is a lease's length in poll intervals. Leases only save work: order does not rest on them.
+	leasePolls = 10
+)
+
+// A member is the inbox's background work for one running subscription.
+type member struct {
+	broker.Member
+	in           *Inbox
+	subscription digest
+	wake         chan struct{}
+
+	draining map[digest]bool
+	drained  chan digest
+}
+
+// run is Middleware.Run.
+func (in *Inbox) run(ctx context.Context, sub broker.Member) {
+	m := &member{
+		Member: sub, in: in, subscription: origin{topic: sub.Topic, group: sub.Group}.subscription(),
+		wake: make(chan struct{}, 1), draining: map[digest]bool{}, drained: make(chan digest, maxDrains),
+	}
+	in.locked(func() { in.members[m] = struct{}{} })
+	defer in.locked(func() { delete(in.members, m) })
+	var work sync.WaitGroup
+	defer work.Wait()
+	work.Go(func() { in.keepClean(ctx, m.Logger) })
+
+	ticker := time.NewTicker(in.cfg.PollInterval)
+	defer ticker.Stop()
+	for failing, renew := false, false; ctx.Err() == nil; {
+		err := bounded(ctx, func(call context.Context) error {
+			keys, err := m.acquire(call, renew)
+			for _, key := range keys {
+				m.draining[key] = true
+				work.Go(func() { m.own(ctx, key) })
+			}
+			return err
+		})
+		if err != nil && !failing && ctx.Err() == nil {
+			m.Logger.Warn("ferry: the inbox cannot look for redriven keys", "error", err)
+		}
+		failing, renew = err != nil, false
+		select {
+		case key := <-m.drained:
+			delete(m.draining, key)
+		case <-m.wake:
+		case <-ticker.C:
+			renew = true
+		case <-ctx.Done():
+		}
+	}
+}
+
+func (m *member) lease() int64 { return leasePolls * m.in.cfg.PollInterval.Microseconds() }
+
+// acquire leases keys that are due, as far as there is room.
+func (m *member) acquire(ctx context.Context, renew bool) (leased []digest, err error) {
+	s := m.in.store
+	if err := m.in.ready(ctx); err != nil {
+		return nil, err
+	}
+	if renew && len(m.draining) > 0 {
+		ours, args := s.among([]any{m.lease()}, slices.Collect(maps.Keys(m.draining)))
+		if _, err := s.exec(ctx, s.db, "UPDATE {table_keys} SET due_at = {now} + ? WHERE due_at IS NOT NULL AND id "+ours, args...); err != nil {
+			return nil, err
+		}
+	}
+	due, err := s.digests(ctx, "SELECT id FROM {table_keys} WHERE subscription = ? AND due_at <= {now} ORDER BY due_at LIMIT ?",
+		m.subscription[:], maxDrains-len(m.draining))
+	if err != nil {
+		return nil, err
+	}
+	for _, key := range due {
+		if m.draining[key] {
+			continue
+		}
+		won, err := s.exec(ctx, s.db, "UPDATE {table_keys} SET due_at = {now} + ? WHERE id = ? AND due_at <= {now}", m.lease(), key[:])
+		if err != nil {
+			return leased, err
+		}
+		if won {
+			leased = append(leased, key)
+		}
+	}
+	return leased, nil
+}
+
+// own drains a leased key. If that is cut short, it leaves the key to any member.
+func (m *member) own(ctx context.Context, key digest) {
+	defer func() { m.drained <- key }()
+	err := m.drain(ctx, key)
+	if err == nil {
+		return
+	}
+	if ctx.Err() == nil {
+		m.Logger.Warn("ferry: a redrive was interrupted, and will go on", "error", err)
+		pause(ctx, m.in.cfg.PollInterval)
+	}
+	brief, cancel := context.WithTimeout(context.WithoutCancel(ctx), 200*time.Millisecond)
+	defer cancel()
+	s := m.in.store
+	_, _ = s.exec(brief, s.db, "UPDATE {table_keys} SET due_at = 0 WHERE id = ? AND due_at IS NOT NULL", key[:]) // or the lease runs out
+}
+
+func (in *Inbox) locked(do func()) {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	do()
+}
+
+// wakeMembers spares this process's members the wait for their next poll.
+func (in *Inbox) wakeMembers() {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	for m := range in.members {
+		select {
+		case m.wake <- struct{}{}:
+		default:
+		}
+	}
+}
+
+// logger returns that of the subscription's bus.
+func (in *Inbox) logger(o origin) *slog.Logger {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	for m := range in.members {
+		if m.Topic == o.topic && m.Group == o.group {
+			return m.Logger
+		}
+	}
+	return slog.Default().With("topic", o.topic, "group", o.group)
+}

@@ -1,0 +1,96 @@
+package core
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/internal/sqlstore"
+)
+
+// recognise finds who an error belongs to. If it arose outside the inbox, the
+// message as it arrived must do. The identity is zero for one without an ID.
+func recognise(err error, from origin, arrived *broker.Message) (identity, origin) {
+	if known, ok := errors.AsType[*identified](err); ok {
+		return known.id, known.origin
+	}
+	id, _ := from.identify(arrived)
+	return id, from
+}
+
+// park is Policy.Park.
+func (in *Inbox) park(ctx context.Context, m *broker.Message, f broker.Failure) error {
+	if err := in.ready(ctx); err != nil {
+		return wrap(err)
+	}
+	if r := in.replayOf(ctx); r != nil {
+		err := in.store.hold(ctx, r.id, &f)
+		r.settled.Store(err == nil)
+		return wrap(err)
+	}
+	id, from := recognise(f.Cause, origin{f.Topic, f.Group, m.Key}, m)
+	if id == (identity{}) { // this name is the same each time that the engine tries this one write
+		name := hash(ofNameless, f.Group, f.Topic, f.Last.String(), string(sqlstore.Encode(m)), string(m.Body))
+		id = from.place(name, name)
+	}
+	_, err := in.store.enqueue(ctx, from, &entry{id: id.event, key: id.key, held: true, message: m, failure: f})
+	return wrap(err)
+}
+
+// queueBehind stores a successor of a parked message, so that it can be acknowledged.
+func (a *attempt) queueBehind(ctx context.Context) error {
+	from, arrived := originOf(&a.delivery), broker.Arrived(ctx)
+	if arrived == nil { // an outer middleware has given up on this attempt
+		return wrap(errOutside)
+	}
+	e := &entry{id: a.id.event, key: a.id.key, message: arrived, failure: broker.Failure{Position: a.delivery.Position}}
+	stored, err := a.in.store.enqueue(ctx, from, e)
+	if err != nil {
+		return a.postpone(ctx, fmt.Errorf("storing a message behind its parked key: %w", err))
+	}
+	if stored {
+		a.in.logger(from).Info("ferry: message stored behind its parked key", "id", a.message.ID)
+	}
+	return nil
+}
+
+// observe remembers a message that was given up without a copy. Were it delivered
+// again, it could otherwise succeed after its successors.
+func (in *Inbox) observe(ctx context.Context, e broker.Event) {
+	if e.Step != broker.Discarded && e.Step != broker.Expired {
+		return
+	}
+	if r := in.replayOf(ctx); r != nil {
+		r.dropped.Store(true)
+		return
+	}
+	id, from := recognise(e.Err, originOf(&e.Delivery), e.Delivery.Message)
+	if from.key == "" || id == (identity{}) {
+		return
+	}
+	for {
+		_, err := in.store.remember(ctx, in.store.db, id.event)
+		if err == nil {
+			return
+		}
+		if !pause(ctx, 250*time.Millisecond) {
+			in.logger(from).Error("ferry: the inbox could not record a message as given up; if it is delivered again, it is handled again",
+				"id", e.Delivery.Message.ID, "error", err)
+			return
+		}
+	}
+}
+
+// pause reports false if the context ended first.
+func pause(ctx context.Context, d time.Duration) bool {
+	timer := time.NewTimer(d)
+	defer timer.Stop()
+	select {
+	case <-timer.C:
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}

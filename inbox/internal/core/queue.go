@@ -1,0 +1,168 @@
+package core
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/internal/sqlstore"
+)
+
+// This file has the statements of parked keys. A key's row exists for as long as it
+// has messages, and everything that adds one or changes the key's state locks it.
+
+// A history is the stored form of a message's position and failure, as JSON.
+type history struct {
+	Partition int    `json:"partition"`
+	Offset    int64  `json:"offset"`
+	Ref       string `json:"ref,omitempty"`
+	Stored    int64  `json:"stored,omitempty"`
+	First     int64  `json:"first_failed,omitempty"`
+	Last      int64  `json:"last_failed,omitempty"`
+	Attempts  int    `json:"attempts,omitempty"`
+	Error     string `json:"error,omitempty"`
+	Stack     string `json:"stack,omitempty"`
+}
+
+func encodeHistory(f *broker.Failure) string {
+	p := f.Position
+	text, _ := json.Marshal(history{ // numbers and strings cannot fail
+		p.Partition, p.Offset, p.Ref, toMicros(p.Stored), toMicros(f.First), toMicros(f.Last), f.Attempts, f.Error, f.Stack,
+	})
+	return string(text)
+}
+
+func decodeHistory(text string) (broker.Failure, error) {
+	var h history
+	err := json.Unmarshal([]byte(text), &h)
+	return broker.Failure{
+		Position: broker.Position{Partition: h.Partition, Offset: h.Offset, Ref: h.Ref, Stored: fromMicros(h.Stored)},
+		First:    fromMicros(h.First), Last: fromMicros(h.Last), Attempts: h.Attempts, Error: h.Error, Stack: h.Stack,
+	}, err
+}
+
+func toMicros(t time.Time) int64 {
+	if t.IsZero() {
+		return 0
+	}
+	return t.UnixMicro()
+}
+
+func fromMicros(n int64) time.Time {
+	if n == 0 {
+		return time.Time{}
+	}
+	return time.UnixMicro(n).UTC()
+}
+
+// An entry is a parked message.
+type entry struct {
+	id, key digest
+	seq     int64
+	held    bool
+	since   time.Time
+	message *broker.Message
+	failure broker.Failure // of a message that has not failed, only the Position
+	damage  error          // why it cannot be read
+}
+
+// enqueue stores a message at the end of its key's queue, unless its fate has been
+// decided already. One that has failed is held. One that has not, and finds that
+// the queue has just been drained, starts a queue that is due at once.
+func (s *store) enqueue(ctx context.Context, from origin, e *entry) (stored bool, err error) {
+	var held int
+	var due any = 0
+	if e.held {
+		held, due = 1, nil
+	}
+	err = s.inTx(ctx, func(tx sqlstore.Tx) error {
+		if isNew, err := s.remember(ctx, tx, e.id); !isNew {
+			return err
+		}
+		outlived, err := sqlstore.QueryRow(ctx, tx, s.SQL("SELECT seq FROM {table_parked} WHERE id = ?"), []any{e.id[:]}, new(int64))
+		if outlived || err != nil { // it has been parked for longer than the retention
+			return err
+		}
+		subscription := from.subscription()
+		_, err = s.exec(ctx, tx, "INSERT INTO {table_keys} (id, subscription, topic, group_name, message_key, last_seq, due_at) "+
+			"VALUES (?, ?, ?, ?, ?, 1, ?) "+s.orUpdate()+" last_seq = {bare_keys}.last_seq + 1",
+			e.key[:], subscription[:], from.topic, from.group, []byte(from.key), due)
+		if err != nil {
+			return err
+		}
+		const readableID = 255
+		stored, err = s.exec(ctx, tx, "INSERT INTO {table_parked} (id, key_id, seq, held, parked_at, message_id, history, envelope, body) "+
+			"VALUES (?, ?, (SELECT last_seq FROM {table_keys} WHERE id = ?), ?, {now}, ?, ?, ?, ?)",
+			e.id[:], e.key[:], e.key[:], held, sqlstore.Text(e.message.ID, readableID), encodeHistory(&e.failure),
+			sqlstore.Encode(e.message), append([]byte{}, e.message.Body...))
+		return err
+	})
+	return stored && err == nil, err
+}
+
+// after reads the first message of a key past a sequence number, or nil. They start at 1.
+func (s *store) after(ctx context.Context, q sqlstore.Querier, key digest, seq int64) (*entry, error) {
+	e := &entry{key: key}
+	var held, since int64
+	var text string
+	var envelope, body []byte
+	found, err := sqlstore.QueryRow(ctx, q,
+		s.SQL("SELECT id, seq, held, parked_at, history, envelope, body FROM {table_parked} WHERE key_id = ? AND seq > ? ORDER BY seq LIMIT 1"),
+		[]any{key[:], seq}, &e.id, &e.seq, &held, &since, &text, &envelope, &body)
+	if !found || err != nil {
+		return nil, err
+	}
+	e.held, e.since = held != 0, fromMicros(since)
+	var badHistory, badEnvelope error
+	e.failure, badHistory = decodeHistory(text)
+	e.message, badEnvelope = sqlstore.Decode(envelope, body)
+	if err := errors.Join(badHistory, badEnvelope); err != nil {
+		e.damage = fmt.Errorf("the parked message cannot be read: %w", err)
+	}
+	return e, nil
+}
+
+// remove takes a message out of its queue and reports whether it was there. Until
+// the transaction ends, nobody else can remove it or get past it.
+func (s *store) remove(ctx context.Context, tx sqlstore.Tx, id, key digest, evenIfHeld bool) (bool, error) {
+	if err := s.refresh(ctx, tx, id); err != nil {
+		return false, err
+	}
+	statement := "DELETE FROM {table_parked} WHERE id = ? AND key_id = ?"
+	if !evenIfHeld {
+		statement += " AND held = 0"
+	}
+	return s.exec(ctx, tx, statement, id[:], key[:])
+}
+
+// hold stops a redrive at a message.
+func (s *store) hold(ctx context.Context, id digest, f *broker.Failure) error {
+	_, err := s.exec(ctx, s.db, "UPDATE {table_parked} SET held = 1, history = ? WHERE id = ?", encodeHistory(f), id[:])
+	return err
+}
+
+func (s *store) lockKey(ctx context.Context, tx sqlstore.Tx, key digest) error {
+	_, err := s.exec(ctx, tx, "UPDATE {table_keys} SET last_seq = last_seq WHERE id = ?", key[:])
+	return err
+}
+
+// settle brings a locked key's row in line with its first message: gone if there
+// is none, at rest if that is held, and otherwise due. It reports whether it is due.
+func (s *store) settle(ctx context.Context, tx sqlstore.Tx, key digest) (due bool, err error) {
+	var held int
+	found, err := sqlstore.QueryRow(ctx, tx, s.SQL("SELECT held FROM {table_parked} WHERE key_id = ? ORDER BY seq LIMIT 1"), []any{key[:]}, &held)
+	if err != nil {
+		return false, err
+	}
+	statement := "UPDATE {table_keys} SET due_at = COALESCE(due_at, 0) WHERE id = ?" // a lease stays
+	if !found {
+		statement = "DELETE FROM {table_keys} WHERE id = ?"
+	} else if held != 0 {
+		statement = "UPDATE {table_keys} SET due_at = NULL WHERE id = ?"
+	}
+	_, err = s.exec(ctx, tx, statement, key[:])
+	return found && held == 0, err
+}
