@@ -91,7 +91,13 @@ func (in *Inbox) Check(ctx context.Context) error { return in.core().Check(ctx) 
 
 // MigrationSQL returns what Migrate would run on tables of a version, 0 for none,
 // for a migrator of your own.
-func (in *Inbox) MigrationSQL(from int) string { return in.core().MigrationSQL(from) }
+func MigrationSQL(cfg Config, from int) (string, error) {
+	in, err := core.New(nil, core.Config(cfg))
+	if err != nil {
+		return "", err
+	}
+	return in.MigrationSQL(from), nil
+}
 
 // Middleware runs each handler in a transaction, unless its group has dealt with
 // the message before. It commits if the handler returns nil, and otherwise rolls

@@ -3,7 +3,6 @@ package core
 import (
 	"bytes"
 	"context"
-	"database/sql"
 	"errors"
 	"slices"
 	"sync"
@@ -59,12 +58,14 @@ func newGrouper(s *store, next broker.Handler, cfg *Config) *grouper {
 
 func (g *grouper) open() bool { return g.proven.Load() && !g.banned.Load() }
 
-// learn takes the result of a transaction.
-func (g *grouper) learn(err error) {
-	if err == nil {
-		g.proven.Store(true)
-	} else if errors.Is(err, sql.ErrTxDone) && !g.proven.Load() {
+// learn takes the error of a commit or rollback.
+func (g *grouper) learn(ctx context.Context, committing bool, err error) {
+	switch {
+	case g == nil:
+	case endedByHandler(ctx, err):
 		g.banned.Store(true)
+	case committing && err == nil:
+		g.proven.Store(true)
 	}
 }
 
@@ -157,15 +158,29 @@ func (g *grouper) transact(seats []*seat) (standings []standing, committed bool)
 	} else {
 		err = rollback(tx)
 	}
-	if endedByHandler(ctx, err) {
-		g.banned.Store(true)
-	}
+	g.learn(ctx, committed, err)
 	return standings, committed
 }
 
 func (g *grouper) runTurns(ctx context.Context, tx sqlstore.Tx, seats []*seat, standings []standing) error {
-	// On some errors MySQL and SQLite roll everything back and carry on. If a
-	// handler hides such an error, only a vanished savepoint shows it.
+	turns, began := 0, time.Now()
+	defer func() { g.resize(turns, time.Since(began)) }()
+	for i, s := range seats {
+		if standings[i] != fresh {
+			continue
+		}
+		turns++
+		if err := g.giveTurn(ctx, tx, s); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (g *grouper) giveTurn(ctx context.Context, tx sqlstore.Tx, s *seat) error {
+	// On some errors MySQL and SQLite roll everything back, and from then on commit
+	// each statement by itself. If a handler hides such an error, only a vanished
+	// savepoint shows it, and that must be seen before the next handler runs.
 	guard := func(statement string) (err error) {
 		if g.store.Dialect != sqlstore.Postgres {
 			_, err = tx.Exec(ctx, statement)
@@ -175,21 +190,13 @@ func (g *grouper) runTurns(ctx context.Context, tx sqlstore.Tx, seats []*seat, s
 	if err := guard("SAVEPOINT ferry_inbox"); err != nil {
 		return err
 	}
-	turns, began := 0, time.Now()
-	defer func() { g.resize(turns, time.Since(began)) }()
-	for i, s := range seats {
-		if standings[i] != fresh {
-			continue
-		}
-		select {
-		case s.turn <- turn{tx, ctx}:
-			turns++
-		case <-s.left:
-			return errAbandoned
-		}
-		if err := errors.Join(<-s.ran, ctx.Err()); err != nil {
-			return err
-		}
+	select {
+	case s.turn <- turn{tx, ctx}:
+	case <-s.left:
+		return errAbandoned
+	}
+	if err := errors.Join(<-s.ran, ctx.Err()); err != nil {
+		return err
 	}
 	return guard("RELEASE SAVEPOINT ferry_inbox")
 }

@@ -95,11 +95,7 @@ func (a *attempt) alone(ctx context.Context) error {
 	case standings[0] == behind:
 		return a.queueBehind(ctx)
 	}
-	err = a.apply(ctx, tx)
-	if a.groups != nil {
-		a.groups.learn(err)
-	}
-	return err
+	return a.apply(ctx, tx)
 }
 
 // apply runs the handler in a transaction that has claimed the message, and ends it.
@@ -114,9 +110,12 @@ func (a *attempt) apply(ctx context.Context, tx sqlstore.Tx) error {
 	err := a.next(withTx(ctx, tx), a.message)
 	returned = true
 	if err != nil {
-		return a.blame(ctx, err, interrupted(rollback(tx)), waited)
+		ending := rollback(tx)
+		a.groups.learn(ctx, false, ending)
+		return a.blame(ctx, err, interrupted(ending), waited)
 	}
-	switch err := tx.Commit(ctx); {
+	err = tx.Commit(ctx)
+	switch a.groups.learn(ctx, true, err); {
 	case err == nil:
 		return nil
 	case endedByHandler(ctx, err):

@@ -109,7 +109,7 @@ func (in *Inbox) Migrate(ctx context.Context) error {
 // Check is inbox.Inbox.Check.
 func (in *Inbox) Check(ctx context.Context) error { return wrap(in.schema.Check(ctx, in.store.pool)) }
 
-// MigrationSQL is inbox.Inbox.MigrationSQL.
+// MigrationSQL is inbox.MigrationSQL.
 func (in *Inbox) MigrationSQL(from int) string { return in.schema.SQL(from) }
 
 // ready keeps the inbox off tables that it does not know.

@@ -77,7 +77,7 @@ func (m *member) acquire(ctx context.Context, renew bool) (leased []digest, err 
 	}
 	if renew && len(m.draining) > 0 {
 		ours, args := s.among([]any{m.lease()}, slices.Collect(maps.Keys(m.draining)))
-		if _, err := s.exec(ctx, s.db, "UPDATE {table_keys} SET due_at = {now} + ? WHERE due_at IS NOT NULL AND id "+ours, args...); err != nil {
+		if _, err := s.exec(ctx, s.db, "UPDATE {table_keys} SET due_at = {now} + ? WHERE due_at > 0 AND id "+ours, args...); err != nil {
 			return nil, err
 		}
 	}
