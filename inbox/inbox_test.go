@@ -2,6 +2,7 @@ package inbox_test
 
 import (
 	"context"
+	"crypto/rand"
 	"database/sql"
 	"errors"
 	"runtime"
@@ -16,6 +17,8 @@ import (
 	"github.com/ferry/ferry/inbox"
 	"github.com/ferry/ferry/inbox/pgxinbox"
 	"github.com/ferry/ferry/internal/sqlstore/sqltest"
+	"github.com/ferry/ferry/outbox"
+	"github.com/ferry/ferry/outbox/pgxoutbox"
 )
 
 var errNo = errors.New("no")
@@ -109,6 +112,42 @@ func TestOnlyASuccessfulAttemptLeavesAnEffect(t *testing.T) {
 		if n := m.count(broker.Retried); n != 8 {
 			t.Errorf("%d retries, want 8", n)
 		}
+	})
+}
+
+func TestOutboxWritesCommitWithTheHandler(t *testing.T) {
+	each(t, flavours, inbox.Config{}, func(t *testing.T, w *world) {
+		cfg := outbox.Config{Dialect: w.Dialect, Source: "ledger", PollInterval: 20 * time.Millisecond}
+		ob, err := outbox.New(w.DB, cfg)
+		must(t, err)
+		must(t, ob.Migrate(t.Context()))
+		publisher := func(ctx context.Context) broker.Publisher { return ob.In(inbox.Tx(ctx)) }
+		if w.flavour == onPgx {
+			native, err := pgxoutbox.New(w.Pool(t), cfg)
+			must(t, err)
+			publisher = func(ctx context.Context) broker.Publisher { return native.In(pgxinbox.Tx(ctx)) }
+		}
+		url := "mem://" + rand.Text()
+		first := w.join(options{url: url, attempts: 2}, func(ctx context.Context, m *broker.Message) error {
+			err := publisher(ctx).Publish(ctx, "receipts", &broker.Message{Key: m.Key})
+			if m.ID == "a-2" {
+				return broker.Discard(errNo)
+			} else if broker.DeliveryFrom(ctx).Attempt == 1 {
+				return errNo
+			}
+			return err
+		})
+		first.deliver(named("a-1", "a-2", "a-1", "a-3")...)
+		second := w.join(options{url: url, sub: broker.Subscription{Topic: "receipts"}}, func(ctx context.Context, m *broker.Message) error {
+			return w.book(ctx, &broker.Message{Body: []byte("receipt for " + m.CausationID)})
+		})
+		ctx, cancel := context.WithCancel(t.Context())
+		var relay sync.WaitGroup
+		defer relay.Wait()
+		defer cancel()
+		relay.Go(func() { _ = ob.Relay(ctx, first.bus) })
+		second.awaitFinished(2)
+		w.wantLedger("receipt for a-1", "receipt for a-3")
 	})
 }
 

@@ -367,6 +367,7 @@ func TestNoParkingUsesTheDeadLetterTopic(t *testing.T) {
 func TestRivalMembersAndOperatorsKeepEveryKeyInOrder(t *testing.T) {
 	const keys, length = 6, 25
 	for name, cfg := range map[string]inbox.Config{"alone": {}, "grouped": {GroupCommit: 8}} {
+		cfg.PollInterval = 20 * time.Millisecond
 		t.Run(name, func(t *testing.T) {
 			each(t, flavours, cfg, func(t *testing.T, w *world) {
 				var stream []string
@@ -374,6 +375,12 @@ func TestRivalMembersAndOperatorsKeepEveryKeyInOrder(t *testing.T) {
 					stream = append(stream, "k"+strconv.Itoa(i%keys)+"-"+strconv.Itoa(i/keys))
 				}
 				var members []*member
+				breakLease := func() { // so that several members drain one key
+					var id []byte
+					if w.DB.QueryRow("SELECT id FROM ferry_inbox_keys WHERE due_at > 0 ORDER BY due_at LIMIT 1").Scan(&id) == nil {
+						_, _ = w.DB.Exec(w.SQL("UPDATE ferry_inbox_keys SET due_at = 0 WHERE id = ? AND due_at > 0"), id)
+					}
+				}
 				for seed := range uint32(3) {
 					var began sync.Map
 					members = append(members, w.join(options{}, func(ctx context.Context, m *broker.Message) error {
@@ -393,6 +400,7 @@ func TestRivalMembersAndOperatorsKeepEveryKeyInOrder(t *testing.T) {
 				for range 2 {
 					operators.Go(func() {
 						for ; ctx.Err() == nil; time.Sleep(20 * time.Millisecond) {
+							breakLease()
 							for p, err := range w.in.Parked(t.Context()) {
 								if err == nil && !p.Redriving {
 									err = w.in.Redrive(t.Context(), p.Ref)

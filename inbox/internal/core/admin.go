@@ -1,6 +1,7 @@
 package core
 
 import (
+	"cmp"
 	"context"
 	"database/sql"
 	"encoding/hex"
@@ -130,8 +131,10 @@ func (in *Inbox) head(ctx context.Context, ref string) (*entry, error) {
 // Redrive is inbox.Inbox.Redrive.
 func (in *Inbox) Redrive(ctx context.Context, ref string) error {
 	return in.release(ctx, ref, func(tx sqlstore.Tx, e *entry) error {
-		_, err := in.store.exec(ctx, tx, "UPDATE {table_parked} SET held = 0 WHERE key_id = ? AND held = 1", e.key[:])
-		return err
+		if there, err := in.store.isParked(ctx, tx, e.id); !there {
+			return cmp.Or(err, ErrNotParked)
+		}
+		return in.store.unhold(ctx, tx, e.key)
 	})
 }
 
@@ -155,16 +158,10 @@ func (in *Inbox) release(ctx context.Context, ref string, change func(sqlstore.T
 	defer in.wakeMembers()
 	s := in.store
 	return aboutRef(ref, s.inTx(ctx, func(tx sqlstore.Tx) error {
-		err := s.refresh(ctx, tx, e.id)
-		if err == nil {
-			err = s.lockKey(ctx, tx, e.key)
+		if err := s.refresh(ctx, tx, e.id); err != nil {
+			return err
 		}
-		if err == nil {
-			err = change(tx, e)
-		}
-		if err == nil {
-			_, err = s.settle(ctx, tx, e.key)
-		}
+		_, err := s.settle(ctx, tx, e.key, func() error { return change(tx, e) })
 		return err
 	}))
 }

@@ -48,7 +48,7 @@ func (s *store) deleteExpired(ctx context.Context) (int64, error) {
 		statement = "DELETE FROM {table} WHERE id IN (SELECT id " + oldest + ")"
 	default:
 		// A range delete would also lock the first row past the range, which may be a running handler's.
-		expired, err := s.digests(ctx, "SELECT id "+oldest, cleanupBatch)
+		expired, err := s.digests(ctx, s.db, "SELECT id "+oldest, cleanupBatch)
 		if len(expired) == 0 || err != nil {
 			return 0, err
 		}

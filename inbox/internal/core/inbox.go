@@ -17,6 +17,7 @@ import (
 	"embed"
 	"errors"
 	"fmt"
+	"log/slog"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -77,6 +78,7 @@ type Inbox struct {
 
 	mu      sync.Mutex
 	members map[*member]struct{}
+	loggers map[origin]*slog.Logger // kept after a member ends, since its handlers drain for longer
 }
 
 // New checks the configuration, and does no I/O.
@@ -90,7 +92,7 @@ func New(db sqlstore.DB, cfg Config) (*Inbox, error) {
 	}
 	return &Inbox{
 		cfg: cfg, store: newStore(db, table, &cfg), schema: sqlstore.NewSchema(table, migrations),
-		cleaning: make(chan struct{}, 1), members: map[*member]struct{}{},
+		cleaning: make(chan struct{}, 1), members: map[*member]struct{}{}, loggers: map[origin]*slog.Logger{},
 	}, nil
 }
 

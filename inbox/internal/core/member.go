@@ -3,8 +3,6 @@ package core
 import (
 	"context"
 	"log/slog"
-	"maps"
-	"slices"
 	"sync"
 	"time"
 
@@ -27,15 +25,17 @@ type member struct {
 
 	draining map[digest]bool
 	drained  chan digest
+	renewed  time.Time
 }
 
 // run is Middleware.Run.
 func (in *Inbox) run(ctx context.Context, sub broker.Member) {
+	name := origin{topic: sub.Topic, group: sub.Group}
 	m := &member{
-		Member: sub, in: in, subscription: origin{topic: sub.Topic, group: sub.Group}.subscription(),
+		Member: sub, in: in, subscription: name.subscription(),
 		wake: make(chan struct{}, 1), draining: map[digest]bool{}, drained: make(chan digest, maxDrains),
 	}
-	in.locked(func() { in.members[m] = struct{}{} })
+	in.locked(func() { in.members[m], in.loggers[name] = struct{}{}, sub.Logger })
 	defer in.locked(func() { delete(in.members, m) })
 	var work sync.WaitGroup
 	defer work.Wait()
@@ -43,9 +43,9 @@ func (in *Inbox) run(ctx context.Context, sub broker.Member) {
 
 	ticker := time.NewTicker(in.cfg.PollInterval)
 	defer ticker.Stop()
-	for failing, renew := false, false; ctx.Err() == nil; {
+	for failing := false; ctx.Err() == nil; {
 		err := bounded(ctx, func(call context.Context) error {
-			keys, err := m.acquire(call, renew)
+			keys, err := m.acquire(call)
 			for _, key := range keys {
 				m.draining[key] = true
 				work.Go(func() { m.own(ctx, key) })
@@ -55,13 +55,12 @@ func (in *Inbox) run(ctx context.Context, sub broker.Member) {
 		if err != nil && !failing && ctx.Err() == nil {
 			m.Logger.Warn("ferry: the inbox cannot look for redriven keys", "error", err)
 		}
-		failing, renew = err != nil, false
+		failing = err != nil
 		select {
 		case key := <-m.drained:
 			delete(m.draining, key)
 		case <-m.wake:
 		case <-ticker.C:
-			renew = true
 		case <-ctx.Done():
 		}
 	}
@@ -70,18 +69,20 @@ func (in *Inbox) run(ctx context.Context, sub broker.Member) {
 func (m *member) lease() int64 { return leasePolls * m.in.cfg.PollInterval.Microseconds() }
 
 // acquire leases keys that are due, as far as there is room.
-func (m *member) acquire(ctx context.Context, renew bool) (leased []digest, err error) {
+func (m *member) acquire(ctx context.Context) (leased []digest, err error) {
 	s := m.in.store
 	if err := m.in.ready(ctx); err != nil {
 		return nil, err
 	}
-	if renew && len(m.draining) > 0 {
-		ours, args := s.among([]any{m.lease()}, slices.Collect(maps.Keys(m.draining)))
-		if _, err := s.exec(ctx, s.db, "UPDATE {table_keys} SET due_at = {now} + ? WHERE due_at > 0 AND id "+ours, args...); err != nil {
-			return nil, err
+	if time.Since(m.renewed) > leasePolls/3*m.in.cfg.PollInterval {
+		for key := range m.draining { // one at a time, so as never to hold one key while waiting for another
+			if _, err := s.exec(ctx, s.db, "UPDATE {table_keys} SET due_at = {now} + ? WHERE id = ? AND due_at > 0", m.lease(), key[:]); err != nil {
+				return nil, err
+			}
 		}
+		m.renewed = time.Now()
 	}
-	due, err := s.digests(ctx, "SELECT id FROM {table_keys} WHERE subscription = ? AND due_at <= {now} ORDER BY due_at LIMIT ?",
+	due, err := s.digests(ctx, s.db, "SELECT id FROM {table_keys} WHERE subscription = ? AND due_at <= {now} ORDER BY due_at LIMIT ?",
 		m.subscription[:], maxDrains-len(m.draining))
 	if err != nil {
 		return nil, err
@@ -140,10 +141,8 @@ func (in *Inbox) wakeMembers() {
 func (in *Inbox) logger(o origin) *slog.Logger {
 	in.mu.Lock()
 	defer in.mu.Unlock()
-	for m := range in.members {
-		if m.Topic == o.topic && m.Group == o.group {
-			return m.Logger
-		}
+	if log := in.loggers[origin{topic: o.topic, group: o.group}]; log != nil {
+		return log
 	}
 	return slog.Default().With("topic", o.topic, "group", o.group)
 }

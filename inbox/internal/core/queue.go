@@ -1,6 +1,7 @@
 package core
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -82,7 +83,7 @@ func (s *store) enqueue(ctx context.Context, from origin, e *entry) (stored bool
 		if isNew, err := s.remember(ctx, tx, e.id); !isNew {
 			return err
 		}
-		outlived, err := sqlstore.QueryRow(ctx, tx, s.SQL("SELECT seq FROM {table_parked} WHERE id = ?"), []any{e.id[:]}, new(int64))
+		outlived, err := s.isParked(ctx, tx, e.id)
 		if outlived || err != nil { // it has been parked for longer than the retention
 			return err
 		}
@@ -101,6 +102,10 @@ func (s *store) enqueue(ctx context.Context, from origin, e *entry) (stored bool
 		return err
 	})
 	return stored && err == nil, err
+}
+
+func (s *store) isParked(ctx context.Context, tx sqlstore.Tx, id digest) (bool, error) {
+	return sqlstore.QueryRow(ctx, tx, s.SQL("SELECT seq FROM {table_parked} WHERE id = ?"), []any{id[:]}, new(int64))
 }
 
 // after reads the first message of a key past a sequence number, or nil. They start at 1.
@@ -144,14 +149,36 @@ func (s *store) hold(ctx context.Context, id digest, f *broker.Failure) error {
 	return err
 }
 
-func (s *store) lockKey(ctx context.Context, tx sqlstore.Tx, key digest) error {
-	_, err := s.exec(ctx, tx, "UPDATE {table_keys} SET last_seq = last_seq WHERE id = ?", key[:])
-	return err
+// unhold frees all of a locked key's messages. It goes by their ids, since MySQL
+// deadlocks when two transactions reach one row through different indexes.
+func (s *store) unhold(ctx context.Context, tx sqlstore.Tx, key digest) error {
+	const batch = 500
+	for {
+		held, err := s.digests(ctx, tx, "SELECT id FROM {table_parked} WHERE key_id = ? AND held = 1 LIMIT ?", key[:], batch)
+		if len(held) == 0 || err != nil {
+			return err
+		}
+		these, args := s.among(nil, held)
+		if _, err := s.exec(ctx, tx, "UPDATE {table_parked} SET held = 0 WHERE id "+these, args...); err != nil || len(held) < batch {
+			return err
+		}
+	}
 }
 
-// settle brings a locked key's row in line with its first message: gone if there
-// is none, at rest if that is held, and otherwise due. It reports whether it is due.
-func (s *store) settle(ctx context.Context, tx sqlstore.Tx, key digest) (due bool, err error) {
+// settle locks a key, applies a change if there is one, and brings the key's row in
+// line with its first message: gone if there is none, at rest if that is held, and
+// otherwise due, which it reports. A key with no row cannot be locked, and may get
+// a new queue at any moment, so that is ErrNotParked.
+func (s *store) settle(ctx context.Context, tx sqlstore.Tx, key digest, change func() error) (due bool, err error) {
+	locked, err := s.exec(ctx, tx, "UPDATE {table_keys} SET last_seq = last_seq + 1 WHERE id = ?", key[:])
+	if !locked {
+		return false, cmp.Or(err, ErrNotParked)
+	}
+	if change != nil {
+		if err := change(); err != nil {
+			return false, err
+		}
+	}
 	var held int
 	found, err := sqlstore.QueryRow(ctx, tx, s.SQL("SELECT held FROM {table_parked} WHERE key_id = ? ORDER BY seq LIMIT 1"), []any{key[:]}, &held)
 	if err != nil {

@@ -38,8 +38,8 @@ func (m *member) drain(ctx context.Context, key digest) error {
 			}
 			head = nil
 			return s.inTx(ctx, func(tx sqlstore.Tx) (err error) {
-				if err = s.lockKey(ctx, tx, key); err == nil {
-					more, err = s.settle(ctx, tx, key)
+				if more, err = s.settle(ctx, tx, key, nil); errors.Is(err, ErrNotParked) {
+					return nil // another member has finished it
 				}
 				return err
 			})

@@ -213,8 +213,8 @@ func (s *store) orUpdate() string {
 }
 
 // digests runs a query for one column of them.
-func (s *store) digests(ctx context.Context, statement string, args ...any) (found []digest, err error) {
-	err = s.db.Query(ctx, s.SQL(statement), args, func(r sqlstore.Row) error {
+func (s *store) digests(ctx context.Context, q sqlstore.Querier, statement string, args ...any) (found []digest, err error) {
+	err = q.Query(ctx, s.SQL(statement), args, func(r sqlstore.Row) error {
 		var d digest
 		err := r.Scan(&d)
 		found = append(found, d)
