@@ -159,7 +159,7 @@ func TestGapLeftByAZombiePullIsRewound(t *testing.T) {
 
 func TestOperatorsResetIsReplayed(t *testing.T) {
 	t.Parallel()
-	s := newOneShard(t, longLease)
+	s := newOneShard(t, shortLease) // What the lost lane took returns only after the lease.
 	r, l := s.join()
 	send(t, s.sender, "1", "2", "3")
 	ack(t, l, expect(t, l, "1 2 3")...)
@@ -171,9 +171,6 @@ func TestOperatorsResetIsReplayed(t *testing.T) {
 	}
 	send(t, s.sender, "4")
 	r.close(l)
-	// What the lost lane took would otherwise return only after the lease.
-	_, err = s.js.ResetConsumerToSequence(deadline(t), "ferry1_"+s.spec.Topic, "g=0", 2)
-	check(t, err)
 	expect(t, r.lane("=0"), "2 3 4")
 }
 
