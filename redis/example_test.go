@@ -8,6 +8,7 @@ import (
 
 	"github.com/ferry/ferry/broker"
 	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/middleware"
 	"github.com/ferry/ferry/redis"
 )
 
@@ -49,4 +50,12 @@ func ExampleNew() {
 		return
 	}
 	defer bus.Close()
+}
+
+func ExampleNewIdempotencyStore() {
+	client := goredis.NewClient(&goredis.Options{Addr: "localhost:6379"})
+	defer client.Close()
+	once := middleware.Idempotent(middleware.IdempotentConfig{Store: redis.NewIdempotencyStore(client)})
+	sub := broker.Subscription{Topic: "orders", Group: "billing", Middleware: []broker.Middleware{once}}
+	log.Print(sub.Topic)
 }

@@ -125,3 +125,6 @@ func listOf[T any](reply any) ([]T, bool) {
 	}
 	return list, ok
 }
+
+// wholeMillis rounds up, to at least one.
+func wholeMillis(d time.Duration) int64 { return (max(d, 1) - 1).Milliseconds() + 1 }

@@ -110,7 +110,7 @@ func (s *sender) command(t *topic, to *stream, r *driver.Record) []any {
 	args := make([]any, 0, 2*len(r.Headers)+9)
 	if r.Delay > 0 {
 		name := fmt.Sprintf("%s%016x", s.name, s.count.Add(1))
-		args = append(args, "eval", delaySource, 2, &to.key, &to.delayed, (r.Delay-1).Milliseconds()+1, name)
+		args = append(args, "eval", delaySource, 2, &to.key, &to.delayed, wholeMillis(r.Delay), name)
 	} else {
 		args = append(args, "xadd", &to.key, "nomkstream", "*")
 	}

@@ -1,0 +1,64 @@
+package redis_test
+
+import (
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/proxy"
+	"github.com/ferry/ferry/internal/servers"
+	"github.com/ferry/ferry/middleware"
+	"github.com/ferry/ferry/redis"
+	"github.com/ferry/ferry/testkit/conformance"
+)
+
+func TestConformance(t *testing.T) { runConformance(t, "streams") }
+
+func TestPubSubConformance(t *testing.T) { runConformance(t, "pubsub") }
+
+func runConformance(t *testing.T, mode string) {
+	t.Parallel()
+	const lease = 3 * time.Second
+	server := servers.Shared(t, servers.Redis)
+	open := func(t *testing.T, url string) driver.Driver {
+		return must(redis.New(patiently(t), redis.Config{URL: withParams(url, "mode="+mode), Shards: 4, Lease: lease}))(t)
+	}
+	conformance.Run(t, conformance.Harness{
+		Open: func(t *testing.T) driver.Driver { return open(t, server.URL) },
+		Partitioned: func(t *testing.T) (driver.Driver, func(bool)) {
+			p := proxy.Start(t, server.Addr)
+			return open(t, strings.Replace(server.URL, server.Addr, p.Addr(), 1)), p.Blackhole
+		},
+		Restartable: func(t *testing.T) (func(*testing.T) driver.Driver, func(), func()) {
+			s := servers.Private(t, servers.Redis, servers.Options{})
+			return func(t *testing.T) driver.Driver { return open(t, s.URL) }, s.Kill, s.Start
+		},
+		Lease: lease,
+	})
+}
+
+func TestIdempotencyStore(t *testing.T) {
+	conformance.RunIdempotencyStore(t, redis.NewIdempotencyStore(shared(t).native))
+}
+
+func TestIdempotencyStoreRecordsSuccessOnAFullServerAndAcrossARestart(t *testing.T) {
+	f := private(t, servers.Options{})
+	f.grant("+get", "+set", "+del")
+	store := redis.NewIdempotencyStore(f.connect(redis.Config{URL: "redis://ferry:" + secret + "@" + f.server.Addr}).Client())
+	for _, key := range []string{"succeeds", "fails"} {
+		must(store.Claim(t.Context(), key, "first", time.Hour))(t)
+	}
+	check(t, f.native.ConfigSet(t.Context(), "maxmemory", "1").Err())
+	check(t, store.Complete(t.Context(), "succeeds", "first", time.Hour))
+	check(t, store.Release(t.Context(), "fails", "first"))
+	_, err := store.Claim(t.Context(), "new", "first", time.Hour)
+	wantError(t, err, driver.ErrUnavailable, "maxmemory")
+
+	f.server.Restart()
+	store = redis.NewIdempotencyStore(f.native)
+	wantEqual(t, "states", []middleware.ClaimState{
+		must(store.Claim(t.Context(), "succeeds", "second", time.Hour))(t),
+		must(store.Claim(t.Context(), "fails", "second", time.Hour))(t),
+	}, middleware.Done, middleware.Claimed)
+}
