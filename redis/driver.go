@@ -11,6 +11,7 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"sync"
 
 	goredis "github.com/redis/go-redis/v9"
 
@@ -25,6 +26,8 @@ var errCluster = driver.Errorf(driver.ErrUnsupported, "redis: the server is part
 type Driver struct {
 	link
 	cfg Config
+	// leaving counts the members that still need the client to give up their leases.
+	leaving sync.WaitGroup
 }
 
 // New connects, and fails at once if the server is unreachable or refuses the credentials.
@@ -171,22 +174,26 @@ func (d *Driver) Ping(ctx context.Context) error {
 
 // Close implements driver.Driver.
 func (d *Driver) Close(ctx context.Context) error {
+	waitFor(ctx, &d.leaving)
 	var err error
 	if d.cfg.Client == nil {
 		err = d.client.Close()
 	}
-	// On the user's client, abandoned requests end only by their own deadlines.
+	waitFor(ctx, &d.calls) // On the user's client, abandoned requests end only by their own deadlines.
+	if errors.Is(err, goredis.ErrClosed) {
+		return nil
+	}
+	return err
+}
+
+func waitFor(ctx context.Context, wg *sync.WaitGroup) {
 	idle := make(chan struct{})
 	go func() {
-		d.calls.Wait()
+		wg.Wait()
 		close(idle)
 	}()
 	select {
 	case <-idle:
 	case <-ctx.Done():
 	}
-	if errors.Is(err, goredis.ErrClosed) {
-		return nil
-	}
-	return err
 }

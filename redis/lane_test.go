@@ -303,3 +303,16 @@ func TestAsManyMembersAsShardsAreAllBusy(t *testing.T) {
 		})
 	}
 }
+
+func TestMemberThatIsOutOfTimeStillGivesUpItsLeases(t *testing.T) {
+	f := shared(t)
+	d := f.open("shards=1&lease=1h")
+	r := f.join(d, f.spec("g"))
+	check(t, r.lane("/0").Close(t.Context(), nil))
+	over, cancel := context.WithCancel(t.Context())
+	cancel()
+	_ = r.member.Close(over)
+	r.closed = true
+	check(t, d.Close(patiently(t)))
+	wantEqual(t, "leases", f.native.Keys(t.Context(), "*"+f.topic+"*:leases").Val())
+}

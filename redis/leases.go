@@ -2,10 +2,14 @@ package redis
 
 import (
 	"context"
+	"fmt"
+	"time"
 
 	"github.com/ferry/ferry/broker/driver"
 	"github.com/ferry/ferry/internal/shard"
 )
+
+const leaveGrace = 2 * time.Second
 
 // leases is a group's shard.Store, kept in one hash that the reading scripts can check.
 type leases struct {
@@ -79,7 +83,23 @@ func enter(ctx context.Context, s *leases, store shard.Store, open func(context.
 	return &membership{Member: m, bells: bells}, nil
 }
 
+// Close goes on leaving for a while after it has had to return. A drain that
+// timed out has little time left, and a lease left behind idles the group.
 func (m *membership) Close(ctx context.Context) error {
 	m.bells.close()
-	return m.Member.Close(ctx)
+	d, done := m.bells.d, make(chan error, 1)
+	d.leaving.Add(1)
+	d.calls.Go(func() {
+		defer d.leaving.Done()
+		leaving, cancel := context.WithCancel(context.WithoutCancel(ctx))
+		defer cancel()
+		defer context.AfterFunc(ctx, func() { time.AfterFunc(leaveGrace, cancel) })()
+		done <- m.Member.Close(leaving)
+	})
+	select {
+	case err := <-done:
+		return err
+	case <-ctx.Done():
+		return fmt.Errorf("redis: leave the group: %w", ctx.Err())
+	}
 }
