@@ -4,7 +4,9 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -99,46 +101,41 @@ func TestReadDelayedByAPartitionSwallowsNothing(t *testing.T) {
 	expect(t, owner, "1", "2")
 }
 
-// lossyHook loses one reply that holds entries for each value sent to it.
-type lossyHook struct{ lose chan struct{} }
+// replyHook sees each command's outcome, and may change it.
+type replyHook func(cmd goredis.Cmder, err error) error
 
-func (lossyHook) DialHook(next goredis.DialHook) goredis.DialHook { return next }
+func (replyHook) DialHook(next goredis.DialHook) goredis.DialHook { return next }
 
-func (lossyHook) ProcessPipelineHook(next goredis.ProcessPipelineHook) goredis.ProcessPipelineHook {
+func (replyHook) ProcessPipelineHook(next goredis.ProcessPipelineHook) goredis.ProcessPipelineHook {
 	return next
 }
 
-func (h lossyHook) ProcessHook(next goredis.ProcessHook) goredis.ProcessHook {
-	return func(ctx context.Context, cmd goredis.Cmder) error {
-		err := next(ctx, cmd)
-		if c, ok := cmd.(*goredis.Cmd); ok && strings.Contains(fmt.Sprint(c.Val()), "body") {
-			select {
-			case <-h.lose:
-				return io.ErrUnexpectedEOF
-			default:
-			}
-		}
-		return err
-	}
+func (h replyHook) ProcessHook(next goredis.ProcessHook) goredis.ProcessHook {
+	return func(ctx context.Context, cmd goredis.Cmder) error { return h(cmd, next(ctx, cmd)) }
 }
 
 func TestLostReplyLosesAndRepeatsNothing(t *testing.T) {
 	inBothModes(t, func(t *testing.T, f *fixture, spec driver.GroupSpec) {
 		d := f.open("shards=1&lease=1h")
-		hook := lossyHook{make(chan struct{}, 1)}
-		d.Client().AddHook(hook)
+		var lose atomic.Bool // the next reply that holds entries
+		d.Client().AddHook(replyHook(func(cmd goredis.Cmder, err error) error {
+			if c, ok := cmd.(*goredis.Cmd); ok && strings.Contains(fmt.Sprint(c.Val()), "body") && lose.Swap(false) {
+				return io.ErrUnexpectedEOF
+			}
+			return err
+		}))
 		f.send(f.sender(d), numbered(0, 6)...)
 		first := f.join(d, spec)
 		expect(t, first.lane("/0"), "0")
-		hook.lose <- struct{}{}
+		lose.Store(true)
 		expect(t, first.lane("/0"), "1", "2", "3")
 		first.leave()
 
 		second := f.join(d, spec).lane("/0")
-		hook.lose <- struct{}{} // This time it is the taking over.
+		lose.Store(true) // This time it is the taking over.
 		expect(t, second, numbered(0, 6)...)
 		expectNothing(t, second, 100*time.Millisecond)
-		wantEqual(t, "replies still to lose", []int{len(hook.lose)}, 0)
+		wantEqual(t, "a reply is still to be lost", []bool{lose.Load()}, false)
 	})
 }
 
@@ -314,5 +311,33 @@ func TestMemberThatIsOutOfTimeStillGivesUpItsLeases(t *testing.T) {
 	_ = r.member.Close(over)
 	r.closed = true
 	check(t, d.Close(patiently(t)))
-	wantEqual(t, "leases", f.native.Keys(t.Context(), "*"+f.topic+"*:leases").Val())
+	f.join(f.open("lease=1h"), f.spec("g")).lane("/0")
+}
+
+func TestRequestsThatArriveAfterLeavingTakeNoLease(t *testing.T) {
+	f := shared(t)
+	d := f.open("shards=1&lease=1h")
+	var mu sync.Mutex
+	var late [][]any
+	d.Client().AddHook(replyHook(func(cmd goredis.Cmder, err error) error {
+		mu.Lock()
+		defer mu.Unlock()
+		if err == nil && slices.Contains(cmd.Args(), "acquire") {
+			late = append(late, cmd.Args())
+		}
+		return err
+	}))
+	r := f.join(d, f.spec("g"))
+	r.lane("/0")
+	r.leave()
+	check(t, d.Close(patiently(t)))
+	if len(late) == 0 {
+		t.Fatal("no request was recorded")
+	}
+	for _, args := range late {
+		f.native.Do(t.Context(), args...)
+	}
+	next := f.join(f.open("lease=1h"), f.spec("g"))
+	next.lane("/0")
+	next.lane("/private")
 }

@@ -3,6 +3,7 @@ package redis
 import (
 	"context"
 	"fmt"
+	"sync/atomic"
 	"time"
 
 	"github.com/ferry/ferry/broker/driver"
@@ -19,6 +20,8 @@ type leases struct {
 	// shared gives every member a lease of its own on every shard. It then
 	// excludes nobody, and only shows whose pending entries may be taken over.
 	shared bool
+	// requests numbers the requests, which can overtake each other once abandoned.
+	requests atomic.Int64
 }
 
 func (s *leases) Sync(ctx context.Context, r shard.Request) (shard.View, error) {
@@ -29,7 +32,7 @@ func (s *leases) Sync(ctx context.Context, r shard.Request) (shard.View, error) 
 	if r.Leaving {
 		presence = "leave"
 	}
-	args := []any{s.bell, scope, s.d.cfg.Lease.Milliseconds(), s.shards, presence, r.Member, -1}
+	args := []any{s.bell, scope, s.d.cfg.Lease.Milliseconds(), s.shards, s.requests.Add(1), presence, r.Member, -1}
 	add := func(verb string, list []shard.Lease) {
 		for _, l := range list {
 			args = append(args, verb, l.Token, l.Shard)

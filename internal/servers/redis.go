@@ -6,8 +6,10 @@ import (
 	"path/filepath"
 )
 
-// Redis is Valkey, syncing its append-only file before each reply so that Kill
-// loses nothing. Config lines are valkey.conf directives.
+// Redis is Valkey, writing its append-only file before each reply so that Kill
+// loses nothing. It does not sync the file: that would stall the server, and
+// expire the tests' short leases, whenever the disk is busy. Config lines are
+// valkey.conf directives.
 var Redis = &Kind{
 	Name: "redis", Product: "Valkey", Version: "9.1.0",
 	source:    source{name: "valkey-server", conda: true},
@@ -22,7 +24,7 @@ func configureRedis(_ context.Context, s *Server) (program, error) {
 		fmt.Sprintf("port %d", s.listenPort),
 		`save ""`,
 		"appendonly yes",
-		"appendfsync always",
+		"appendfsync no",
 		"enable-debug-command local",
 	}
 	if s.opts.Secure {

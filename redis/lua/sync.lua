@@ -1,8 +1,16 @@
 -- Applies a member's request to its group's leases.
 -- KEYS: a hash from each member or token to "expiry scope shard"; a member's shard is -1.
--- ARGV: the bell, the scope, the lease, the number of shards, then triples of verb, name and shard.
+-- ARGV: the bell, the scope, the lease, the number of shards, the request's number, then
+-- triples of verb, name and shard, of which the first is the member's joining or leaving.
 -- Returns the members and each shard's token. Only leases of one scope exclude each other.
 local leases, bell, scope, now = KEYS[1], ARGV[1], ARGV[2], clock()
+
+-- A request that was given up on must not undo a later one, least of all the leaving.
+local latest, renewed = ARGV[7] .. ':request', digits(now + 1 + ARGV[3])
+local number = string.match(redis.call('HGET', leases, latest) or '0', '%d+$')
+if tonumber(ARGV[5]) < tonumber(number) then return {err = 'STALE a later request came first'} end
+redis.call('HSET', leases, latest, renewed .. ' request ' .. ARGV[5])
+
 local members, tokens, changed = {}, {}, false
 for i = 1, ARGV[4] do tokens[i] = '' end
 
@@ -18,10 +26,10 @@ for name, lease in pairs(fields(redis.call('HGETALL', leases))) do
   end
 end
 
-for i = 5, #ARGV, 3 do
+for i = 6, #ARGV, 3 do
   local verb, name, slot = ARGV[i], ARGV[i + 1], ARGV[i + 2] + 1
   if verb == 'join' or (verb == 'renew' and tokens[slot] == name) or (verb == 'acquire' and tokens[slot] == '') then
-    redis.call('HSET', leases, name, digits(now + 1 + ARGV[3]) .. ' ' .. scope .. ' ' .. ARGV[i + 2])
+    redis.call('HSET', leases, name, renewed .. ' ' .. scope .. ' ' .. ARGV[i + 2])
     if verb == 'join' then
       changed, members[name] = changed or not members[name], true
     else
@@ -34,7 +42,7 @@ for i = 5, #ARGV, 3 do
   end
 end
 
--- A group that was abandoned in a crash leaves nothing behind.
+-- A group with no members leaves nothing behind.
 redis.call('PEXPIRE', leases, digits(math.max(ARGV[3] * 2, redis.call('PTTL', leases))))
 if changed then redis.call('SPUBLISH', bell, 'leases') end
 local names = {}
