@@ -11,7 +11,6 @@ import (
 	"errors"
 	"fmt"
 	"strings"
-	"sync"
 
 	goredis "github.com/redis/go-redis/v9"
 
@@ -26,8 +25,8 @@ var errCluster = driver.Errorf(driver.ErrUnsupported, "redis: the server is part
 type Driver struct {
 	link
 	cfg Config
-	// leaving counts the members that still need the client to give up their leases.
-	leaving sync.WaitGroup
+	// members still need the client, to give up their leases.
+	members tasks
 }
 
 // New connects, and fails at once if the server is unreachable or refuses the credentials.
@@ -174,26 +173,16 @@ func (d *Driver) Ping(ctx context.Context) error {
 
 // Close implements driver.Driver.
 func (d *Driver) Close(ctx context.Context) error {
-	waitFor(ctx, &d.leaving)
+	grace, cancel := context.WithTimeout(ctx, leaveGrace)
+	defer cancel()
+	d.members.wait(grace)
 	var err error
 	if d.cfg.Client == nil {
 		err = d.client.Close()
 	}
-	waitFor(ctx, &d.calls) // On the user's client, abandoned requests end only by their own deadlines.
+	d.calls.wait(ctx) // On the user's client, abandoned requests end only by their own deadlines.
 	if errors.Is(err, goredis.ErrClosed) {
 		return nil
 	}
 	return err
-}
-
-func waitFor(ctx context.Context, wg *sync.WaitGroup) {
-	idle := make(chan struct{})
-	go func() {
-		wg.Wait()
-		close(idle)
-	}()
-	select {
-	case <-idle:
-	case <-ctx.Done():
-	}
 }

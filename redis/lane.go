@@ -110,7 +110,7 @@ func (l *lane) watch(after string) {
 	if l.watching.Swap(true) {
 		return
 	}
-	l.d.calls.Go(func() {
+	l.d.calls.start(func() {
 		ctx, cancel := context.WithTimeout(context.Background(), callTimeout)
 		defer cancel()
 		err := l.d.client.XRead(ctx, &goredis.XReadArgs{Streams: []string{l.keys[1], after}, Count: 1, Block: longestPoll}).Err()

@@ -83,6 +83,7 @@ func enter(ctx context.Context, s *leases, store shard.Store, open func(context.
 		ring(payload)
 	}
 	bells.listen(heard, func(error) { heard(ringLeases) }) // Anything may have happened in a break.
+	s.d.members.add(1)
 	return &membership{Member: m, bells: bells}, nil
 }
 
@@ -91,9 +92,8 @@ func enter(ctx context.Context, s *leases, store shard.Store, open func(context.
 func (m *membership) Close(ctx context.Context) error {
 	m.bells.close()
 	d, done := m.bells.d, make(chan error, 1)
-	d.leaving.Add(1)
-	d.calls.Go(func() {
-		defer d.leaving.Done()
+	d.calls.start(func() {
+		defer d.members.add(-1)
 		leaving, cancel := context.WithCancel(context.WithoutCancel(ctx))
 		defer cancel()
 		defer context.AfterFunc(ctx, func() { time.AfterFunc(leaveGrace, cancel) })()

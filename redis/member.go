@@ -101,14 +101,3 @@ func (m *member) Close(ctx context.Context) error {
 	m.running.Wait()
 	return m.membership.Close(ctx)
 }
-
-func sleep(ctx context.Context, d time.Duration) error {
-	timer := time.NewTimer(d)
-	defer timer.Stop()
-	select {
-	case <-timer.C:
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
-}

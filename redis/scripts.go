@@ -1,11 +1,9 @@
 package redis
 
 import (
-	"context"
 	"embed"
 	"errors"
 	"fmt"
-	"sync"
 	"time"
 
 	goredis "github.com/redis/go-redis/v9"
@@ -35,9 +33,6 @@ var (
 // evenWhenFull lets groups go on at maxmemory, since only they can make room.
 const evenWhenFull = "#!lua flags=allow-oom\n"
 
-// callTimeout bounds a request whose context would allow longer.
-const callTimeout = 20 * time.Second
-
 func newScript(name string) *goredis.Script {
 	return goredis.NewScript(evenWhenFull + luaFile("common") + luaFile(name))
 }
@@ -48,43 +43,6 @@ func luaFile(name string) string {
 		panic(err)
 	}
 	return string(text)
-}
-
-// link is a client whose requests can be abandoned. By itself go-redis ignores
-// cancellation once a request is on the wire.
-type link struct {
-	client goredis.UniversalClient
-	calls  sync.WaitGroup
-}
-
-// await returns when call does or ctx ends. An abandoned call runs on to its
-// deadline, so it must own what it uses.
-func await[T any](ctx context.Context, l *link, call func(context.Context) (T, error)) (T, error) {
-	var none, value T
-	if err := ctx.Err(); err != nil {
-		return none, err
-	}
-	done := make(chan error, 1)
-	l.calls.Go(func() {
-		ctx, cancel := context.WithTimeout(ctx, callTimeout)
-		defer cancel()
-		var err error
-		value, err = call(ctx)
-		done <- err
-	})
-	select {
-	case err := <-done:
-		return value, err
-	case <-ctx.Done():
-		return none, ctx.Err()
-	}
-}
-
-// run calls a script. All of them are safe to repeat.
-func (l *link) run(ctx context.Context, script *goredis.Script, keys []string, args ...any) (any, error) {
-	return await(ctx, l, func(ctx context.Context) (any, error) {
-		return script.Run(ctx, l.client, keys, args...).Result()
-	})
 }
 
 var errReply = errors.New("a script gave a reply of the wrong shape: the server is not compatible with Redis 7")

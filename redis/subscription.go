@@ -52,12 +52,12 @@ func (s *subscription) open(ctx context.Context) error {
 // during which messages were missed.
 func (s *subscription) listen(heard func(payload string), resumed func(cause error)) {
 	lease := s.d.cfg.Lease
-	s.d.calls.Go(func() {
+	s.d.calls.start(func() {
 		for sleep(s.life, lease/4) == nil {
 			_ = s.current().Ping(s.life) // The reader notices if no answer comes.
 		}
 	})
-	s.d.calls.Go(func() {
+	s.d.calls.start(func() {
 		for {
 			cause := s.relay(heard)
 			for pause := 5 * time.Millisecond; ; pause = min(2*pause, lease/8) {
@@ -124,6 +124,6 @@ func (s *subscription) close() {
 
 func (s *subscription) discard(conn *goredis.PubSub) {
 	if conn != nil {
-		s.d.calls.Go(func() { _ = conn.Close() })
+		s.d.calls.start(func() { _ = conn.Close() })
 	}
 }
