@@ -12,6 +12,7 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/broker/admin"
 	"github.com/ferry/ferry/broker/driver"
 	"github.com/ferry/ferry/rabbit"
 )
@@ -82,6 +83,32 @@ func TestProvisionedGroupNeedsNoRightToConfigure(t *testing.T) {
 
 	denied := h.as("^$", "^$", "^$")
 	wantError(t, denied.attached().Publish(h.ctx, h.topic, keyed("x")...), broker.ErrRejected, "permissions")
+}
+
+func TestDocumentedPermissionsSuffice(t *testing.T) {
+	t.Parallel()
+	h := shared(t)
+	const none, ferry = "^$", `^ferry\.v1:`
+	topic, letters := "^"+h.topic+"$", "^"+h.topic+".g.dlq$"
+	all := topic + "|" + letters + "|" + ferry
+	owner := h.as(all, all, all).bus(shards(1))
+	owner.subscribe(broker.Subscription{})
+	owner.stop()
+
+	attempts := make(chan *broker.Message, 2)
+	must(t, h.as(none, ferry+"|"+letters, ferry).attached(shards(0)).try(broker.Subscription{}, func(_ context.Context, m *broker.Message) error {
+		attempts <- m
+		return broker.Permanent(errors.New("declined"))
+	}))
+	h.as(none, topic, none).attached(shards(0)).publish(keyed("x")...)
+	receive(t, attempts)
+	n := h.native()
+	eventually(t, "the dead letter", func() bool { return n.inspect(h.topic+".g.dlq").Messages == 1 })
+	result, err := admin.Redrive(h.ctx, h.as(none, ferry, letters).attached(shards(0)).Bus, admin.RedriveConfig{Topic: h.topic, Group: "g"})
+	if must(t, err); result.Moved != 1 {
+		t.Errorf("the redrive did %+v", result)
+	}
+	receive(t, attempts)
 }
 
 func TestTypedAndBrokerHeadersReachTheHandlerAsText(t *testing.T) {
