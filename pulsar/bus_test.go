@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"strconv"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -102,6 +103,60 @@ func TestNativeClientAndFerryReadEachOther(t *testing.T) {
 			t.Error("a private topic was created without Provision")
 		}
 	})
+}
+
+func TestCutConnectionsNeitherReorderNorOverlapAKey(t *testing.T) {
+	t.Parallel()
+	server, topic, ctx := shared(t), unique(), deadline(t)
+	const keys, perKey = 20, 100
+	var (
+		mu      sync.Mutex
+		done    = map[string]int{}
+		running = map[string]context.Context{}
+		total   atomic.Int32
+	)
+	handle := func(ctx context.Context, m *broker.Message) error {
+		n, _ := strconv.Atoi(string(m.Body))
+		mu.Lock()
+		if n > done[m.Key] {
+			t.Errorf("key %s: %d started before %d had finished", m.Key, n, done[m.Key])
+		}
+		// A handler whose lane was lost may linger, but only once it was told.
+		if ctx.Err() == nil {
+			if other := running[m.Key]; other != nil && other.Err() == nil {
+				t.Errorf("key %s is in two live handlers", m.Key)
+			}
+			running[m.Key] = ctx
+		}
+		mu.Unlock()
+		time.Sleep(10 * time.Millisecond)
+		mu.Lock()
+		defer mu.Unlock()
+		if running[m.Key] == ctx {
+			delete(running, m.Key)
+		}
+		if n == done[m.Key] {
+			done[m.Key]++
+			total.Add(1)
+		}
+		return nil
+	}
+	cfg, p := faulty(t, server)
+	must(runBus(t, cfg, true).Subscribe(ctx, broker.Subscription{Topic: topic, Group: "g"}, handle))(t)
+	var messages []*broker.Message
+	for i := range keys * perKey {
+		messages = append(messages, &broker.Message{Key: strconv.Itoa(i % keys), Body: fmt.Append(nil, i/keys)})
+	}
+	check(t, runBus(t, bare(server), false).Publish(ctx, topic, messages...))
+
+	for _, mark := range []int32{200, 700, 1200} {
+		eventually(t, "handling goes on", func() bool { return total.Load() >= mark })
+		dials := p.Accepted()
+		p.Cut()
+		eventually(t, "the client dials again", func() bool { return p.Accepted() > dials })
+		p.Cut() // again, while it is attaching
+	}
+	eventually(t, "everything is handled", func() bool { return total.Load() == keys*perKey })
 }
 
 func TestWaitingForAWorkerSpendsNoAttempt(t *testing.T) {

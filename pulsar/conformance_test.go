@@ -16,7 +16,12 @@ func TestConformance(t *testing.T) {
 
 func TestConformanceWithoutAdmin(t *testing.T) {
 	t.Parallel()
-	conformance.Run(t, harness(t, func(*pulsar.Config, *servers.Server) {}))
+	h := harness(t, func(*pulsar.Config, *servers.Server) {})
+	h.Restartable = func(t *testing.T) (open func(*testing.T) driver.Driver, stop, start func()) {
+		t.Skip("it starts a JVM twice, so only TestConformance runs it")
+		return nil, nil, nil
+	}
+	conformance.Run(t, h)
 }
 
 func harness(t *testing.T, adjust func(*pulsar.Config, *servers.Server)) conformance.Harness {

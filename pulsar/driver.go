@@ -124,12 +124,24 @@ func (d *Driver) Topic(ctx context.Context, spec driver.TopicSpec) (driver.Sende
 
 // Private implements [driver.Driver].
 func (d *Driver) Private(ctx context.Context, spec driver.GroupSpec) (driver.Sender, error) {
-	s, err := d.sender(ctx, topic{name: d.privateName(spec.Topic, spec.Name), role: forRetries})
+	f := d.privateFeed(spec)
+	f.topic.create = false
+	s, err := d.sender(ctx, f.topic)
+	if err == nil {
+		// A topic made by hand keeps nothing until it has the group's cursor.
+		err = d.createSubscription(ctx, f.topic.name, f.subscription, f.kind, native.SubscriptionPositionEarliest)
+		if errors.Is(err, driver.ErrUnsupported) {
+			err = nil // members are attached, with the other type
+		}
+	}
 	if errors.Is(err, driver.ErrRejected) {
 		// To a role without rights on it, a missing topic looks the same.
-		return nil, driver.Errorf(driver.ErrNotFound, "%w", err)
+		err = driver.Errorf(driver.ErrNotFound, "%w", err)
 	}
-	return s, err
+	if err != nil {
+		return nil, err
+	}
+	return s, nil
 }
 
 // ping is one round trip, shared by all who ask while it lasts: the client

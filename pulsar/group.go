@@ -44,18 +44,22 @@ func (d *Driver) Group(ctx context.Context, spec driver.GroupSpec) (driver.Group
 	if spec.Inspect {
 		return g, nil
 	}
-	// Only these two types honour delays.
-	private := &feed{topic{d.privateName(spec.Topic, spec.Name), forRetries, spec.Create}, escape(spec.Name), native.KeyShared}
-	if spec.Unordered {
-		private.kind = native.Shared
-	}
-	err = g.add(ctx, private, driver.Start{})
+	err = g.add(ctx, d.privateFeed(spec), driver.Start{})
 	if !spec.Create && (errors.Is(err, driver.ErrNotFound) || errors.Is(err, driver.ErrRejected)) {
 		g.logger.InfoContext(ctx, "pulsar: without its private topic, the group retries in place and cannot be redriven to", "error", err)
 	} else if err != nil {
 		return nil, err
 	}
 	return g, nil
+}
+
+// privateFeed ignores the options, since only these two types honour delays.
+func (d *Driver) privateFeed(spec driver.GroupSpec) *feed {
+	f := &feed{topic{d.privateName(spec.Topic, spec.Name), forRetries, spec.Create}, escape(spec.Name), native.KeyShared}
+	if spec.Unordered {
+		f.kind = native.Shared
+	}
+	return f
 }
 
 // add stores where a feed starts on each partition.

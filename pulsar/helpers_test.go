@@ -12,6 +12,7 @@ import (
 	"net"
 	"net/http"
 	"net/url"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -317,12 +318,12 @@ func relay(client net.Conn, addr string) {
 		if _, err := io.ReadFull(server, frame); err != nil {
 			return
 		}
-		frame = append(frame, make([]byte, binary.BigEndian.Uint32(frame))...)
+		frame = slices.Concat(frame, make([]byte, binary.BigEndian.Uint32(frame)))
 		if _, err := io.ReadFull(server, frame[4:]); err != nil {
 			return
 		}
 		if bytes.HasPrefix(frame[8:], isLookupAnswer) {
-			frame = append(frame, stayWithProxy...)
+			frame = slices.Concat(frame, stayWithProxy)
 			binary.BigEndian.PutUint32(frame, uint32(len(frame)-4))
 			binary.BigEndian.PutUint32(frame[4:], uint32(len(frame)-8))
 		}

@@ -74,7 +74,7 @@ func TestSuccessorsOfARefusedRecordAreNotStored(t *testing.T) {
 	records[1].Body = make([]byte, 6<<20)
 
 	errs := sender.Send(deadline(t), records)
-	if errs == nil || errs[0] != nil || !errors.Is(errs[1], driver.ErrTooLarge) || !driver.Rejected(errs[2]) {
+	if len(errs) != 3 || errs[0] != nil || !errors.Is(errs[1], driver.ErrTooLarge) || !driver.Rejected(errs[2]) {
 		t.Fatalf("got %v", errs)
 	}
 	send(t, sender, driver.Record{Key: "k0", Body: []byte("next")})
@@ -97,7 +97,7 @@ func TestUnansweredSendIsUnknownAndHarmsNoOther(t *testing.T) {
 	go func() { result <- sender.Send(ctx, []driver.Record{{Key: "k", Body: []byte("A")}}) }()
 	fetch(t, l, 1)
 	cancel()
-	if errs := <-result; errs == nil || errs[0] == nil || driver.Rejected(errs[0]) {
+	if errs := <-result; len(errs) != 1 || errs[0] == nil || driver.Rejected(errs[0]) {
 		t.Fatalf("a stored, unconfirmed record was reported as %v", errs)
 	}
 
@@ -109,6 +109,34 @@ func TestUnansweredSendIsUnknownAndHarmsNoOther(t *testing.T) {
 	if got := bodies(fetch(t, l, 1)); got != "B" {
 		t.Fatalf("got %q, want B", got)
 	}
+}
+
+func TestSendsAndCloseReturnWhenTheBrokerStopsReading(t *testing.T) {
+	t.Parallel()
+	cfg, p := faulty(t, shared(t))
+	cfg.Lease = time.Hour // so that only the deadlines can end the waits
+	d := must(pulsar.New(deadline(t), cfg))(t)
+	sender := topicSender(t, d, unique())
+	records, body := numbered(300, 300), make([]byte, 100<<10)
+	for i := range records {
+		records[i].Body = body
+	}
+
+	p.Blackhole(true)
+	defer p.Cut()
+	returned := make(chan struct{})
+	go func() {
+		defer close(returned)
+		for range 2 {
+			ctx, cancel := context.WithTimeout(context.Background(), 500*time.Millisecond)
+			if errs := sender.Send(ctx, records); len(errs) != len(records) || slices.Contains(errs, nil) {
+				t.Error("records were confirmed by a broker that cannot have them")
+			}
+			cancel()
+		}
+		_ = d.Close(context.Background()) // only its return matters
+	}()
+	await(t, "every call has returned", returned)
 }
 
 func TestSendsOutlastAMovingTopicInOrder(t *testing.T) {

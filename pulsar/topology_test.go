@@ -56,6 +56,17 @@ func TestDeletedTopicIsNotRecreatedUnasked(t *testing.T) {
 	})
 }
 
+func TestPrivateTopicMadeByHandKeepsMessagesForItsGroup(t *testing.T) {
+	t.Parallel()
+	server, spec := shared(t), groupSpec(unique())
+	private := spec.Topic + ":g:ferry-v1"
+	rest(t, server, http.MethodPut, topicPath(private), "", nil)
+	send(t, must(connect(t, bare(server)).Private(deadline(t), spec))(t), numbered(1, 1)...)
+	if n := statsOf(t, server, private, "g").MsgBacklog; n != 1 {
+		t.Fatalf("the group's backlog is %d, want 1", n)
+	}
+}
+
 func TestNamesThatPulsarReservesStayApart(t *testing.T) {
 	t.Parallel()
 	bothWays(t, func(t *testing.T, cfg pulsar.Config) {
