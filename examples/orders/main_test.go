@@ -54,7 +54,7 @@ func TestSampleOnTheEmbeddedServer(t *testing.T) {
 }
 
 func TestSampleGivesTheSameCountsOnEveryBroker(t *testing.T) {
-	for _, kind := range []*servers.Kind{servers.Kafka, servers.NATS, servers.Rabbit, servers.Redis, servers.SNS} {
+	for _, kind := range []*servers.Kind{servers.Kafka, servers.NATS, servers.Pulsar, servers.Rabbit, servers.Redis, servers.SNS} {
 		t.Run(kind.Name, func(t *testing.T) {
 			if kind == servers.SNS {
 				t.Setenv("AWS_ACCESS_KEY_ID", "test")
