@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"reflect"
 
 	"github.com/ferry/ferry/broker/internal/verdict"
 )
@@ -37,5 +38,16 @@ func (jsonCodec) Decode(_ context.Context, _ string, m *Message, v any) error {
 	if m.Body == nil {
 		return errors.New("the message is a tombstone, with no JSON in it: use a plain Handler to take those")
 	}
-	return json.Unmarshal(bytes.TrimPrefix(m.Body, []byte("\uFEFF")), v)
+	body := bytes.TrimSpace(bytes.TrimPrefix(m.Body, []byte("\uFEFF")))
+	if string(body) == "null" && !holdsNull(v) {
+		return errors.New("the body is null, which would pass for a zero value")
+	}
+	return json.Unmarshal(body, v)
+}
+
+// holdsNull reports whether null means something to the value that a pointer points to.
+func holdsNull(pointer any) bool {
+	_, own := pointer.(json.Unmarshaler)
+	kind := reflect.TypeOf(pointer).Elem().Kind()
+	return own || kind == reflect.Slice || kind == reflect.Map || kind == reflect.Interface
 }

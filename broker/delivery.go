@@ -176,7 +176,11 @@ func (ad *adapter) handle(ctx context.Context, m *engine.Message) (err error) {
 	a.cause.Store(&a.arrived)
 	defer a.end()
 	defer recoverInto(&err)
-	return ad.handler(a, &a.message)
+	if err = ad.handler(a, &a.message); err != nil {
+		// An error whose methods panic, as a nil pointer's may, does so here and not in the engine.
+		_, _ = err.Error(), verdict.Of(err, nil)
+	}
+	return err
 }
 
 func (ad *adapter) observe(ctx context.Context, e *engine.Event) {

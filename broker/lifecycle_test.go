@@ -290,3 +290,28 @@ func TestOrderHoldsUnderRandomFaults(t *testing.T) {
 		})
 	}
 }
+
+func TestRunRemembersAFaultUntilItsRepeatsHavePassed(t *testing.T) {
+	for wait, clean := range map[time.Duration]bool{time.Minute: false, 2 * time.Hour: true} {
+		withRig(t, nil, func(r *rig) {
+			down, back := time.Now().Add(time.Second), time.Now().Add(time.Hour)
+			outage := func() error {
+				if time.Now().After(down) && time.Now().Before(back) {
+					return errBoom
+				}
+				return nil
+			}
+			r.faults.join, r.faults.ack = outage, outage
+			r.subscribe(broker.Subscription{}, func(context.Context, *broker.Message) error {
+				time.Sleep(2 * time.Second)
+				return nil
+			})
+			stop := r.start()
+			r.send("a1")
+			time.Sleep(wait)
+			if err := stop(); (err == nil) != clean {
+				r.Errorf("stopping %v into an outage of an hour gave %v", wait, err)
+			}
+		})
+	}
+}

@@ -58,7 +58,7 @@ type Policy struct {
 	// Exhausted is what becomes of a message that has failed for good. The
 	// default is ActionDeadLetter, or ActionDiscard under AtMostOnce.
 	Exhausted Action
-	// DeadLetterTopic is <topic>.<group>.dlq by default.
+	// DeadLetterTopic is <topic>.<group>.dlq by default, and for a subscription to that very topic.
 	DeadLetterTopic string
 	// Park, if set, stores dead letters in place of that topic. It gets the
 	// message as it arrived, and is called again until it returns nil.

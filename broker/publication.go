@@ -2,8 +2,11 @@ package broker
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"sync"
+
+	"github.com/ferry/ferry/broker/internal/send"
 )
 
 // Publication is one call to Publish or PublishAsync, as its middleware sees it.
@@ -15,7 +18,8 @@ type Publication struct {
 
 	mu      sync.Mutex
 	hooks   []func(error)
-	reached bool // the messages got past the middleware
+	passed  bool // some messages got past the middleware, and were confirmed or queued
+	failed  bool // some got past it and failed
 	pending int  // messages queued and not yet reported
 	ended   bool // the middleware has returned
 	fired   bool
@@ -48,18 +52,41 @@ func (p *Publication) into(ctx context.Context) context.Context {
 	return context.WithValue(ctx, publicationKey{}, p)
 }
 
-// reach notes that messages got past the middleware, and how many results are to come.
-func (p *Publication) reach(results int) {
+// expect notes that a message is about to be queued.
+func (p *Publication) expect() { p.advance(nil, func() { p.pending++ }) }
+
+// note takes what the bus answered the middleware.
+func (p *Publication) note(err error) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.reached = true
-	p.pending += results
+	p.passed, p.failed = p.passed || err == nil, p.failed || err != nil
+	return err
 }
 
-func (p *Publication) wasReached() bool {
+// truthful makes the middleware's error a true result for each of the caller's
+// n messages. It may be the middleware's own, or that of some other publish.
+func (p *Publication) truthful(err error, n int) error {
 	p.mu.Lock()
-	defer p.mu.Unlock()
-	return p.reached
+	passed, failed := p.passed, p.failed
+	p.mu.Unlock()
+	batch, isBatch := errors.AsType[*BatchError](err)
+	var result error
+	switch stored := passed || (failed && !p.Async); {
+	case err == nil, isBatch && len(batch.Errs) == n && (failed || !passed):
+		return err
+	case stored && errors.Is(err, ErrRejected):
+		result = send.Unknown(errors.New(err.Error()))
+	case errors.Is(err, ErrRejected), errors.Is(err, ErrUnknown):
+		result = err
+	case stored:
+		result = send.Unknown(err)
+	default:
+		result = send.Rejected(err)
+	}
+	if p.Async {
+		return result
+	}
+	return failAll(n, result)
 }
 
 // result takes the outcome of one queued message.
@@ -67,6 +94,18 @@ func (p *Publication) result(err error) { p.advance(err, func() { p.pending-- })
 
 // end takes what the middleware returned.
 func (p *Publication) end(err error) { p.advance(err, func() { p.ended = true }) }
+
+// endWith is end for an accepted PublishAsync. It makes done the last hook,
+// unless the result is known already.
+func (p *Publication) endWith(done func(error)) (known bool, result error) {
+	p.advance(nil, func() {
+		p.ended = true
+		if known, result = p.pending == 0, p.err; !known {
+			p.hooks = slices.Insert(p.hooks, 0, done)
+		}
+	})
+	return known, result
+}
 
 func (p *Publication) advance(err error, step func()) {
 	p.mu.Lock()

@@ -2,8 +2,6 @@ package broker
 
 import (
 	"context"
-	"errors"
-	"sync/atomic"
 	"time"
 
 	"github.com/ferry/ferry/broker/driver"
@@ -33,23 +31,9 @@ func (b *Bus) Publish(ctx context.Context, topic string, msgs ...*Message) error
 		return b.publish(ctx, topic, msgs)
 	}
 	p := &Publication{System: b.abilities.System}
-	err = b.chain.Publish(p.into(ctx), topic, msgs...)
-	if batch := (*BatchError)(nil); err != nil && !errors.As(err, &batch) {
-		err = failAll(len(msgs), middlewareResult(p, err))
-	}
+	err = p.truthful(b.chain.Publish(p.into(ctx), topic, msgs...), len(msgs))
 	p.end(err)
 	return err
-}
-
-// middlewareResult classifies an error that a middleware made up.
-func middlewareResult(p *Publication, err error) error {
-	switch {
-	case errors.Is(err, ErrRejected), errors.Is(err, ErrUnknown):
-		return err
-	case p.wasReached():
-		return send.Unknown(err)
-	}
-	return send.Rejected(err)
 }
 
 // PublishAsync queues a message behind earlier ones of its key, and returns. It
@@ -72,18 +56,15 @@ func (b *Bus) PublishAsync(ctx context.Context, topic string, m *Message, done f
 		return b.enqueue(ctx, topic, msgs[0], done)
 	}
 	p := &Publication{System: b.abilities.System, Async: true}
-	var accepted atomic.Bool
-	p.OnOutcome(func(err error) {
-		if accepted.Load() {
-			done(err)
-		}
-	})
-	if err = b.chain.Publish(p.into(ctx), topic, msgs...); err != nil {
-		err = middlewareResult(p, err)
+	if err = p.truthful(b.chain.Publish(p.into(ctx), topic, msgs...), 1); err != nil {
+		p.end(err)
+		return err
 	}
-	accepted.Store(err == nil)
-	p.end(err)
-	return err
+	if known, result := p.endWith(done); known {
+		// The broker was quicker than the middleware, or that sent nothing. done still waits its turn.
+		b.topics.Report(driver.TopicSpec{Name: topic, Create: b.cfg.Provision}, done, result)
+	}
+	return nil
 }
 
 func (b *Bus) logFailure(topic, id string) func(error) {
@@ -97,15 +78,15 @@ func (b *Bus) logFailure(topic, id string) func(error) {
 // afterMiddleware is the publisher that the innermost middleware wraps.
 func (b *Bus) afterMiddleware(ctx context.Context, topic string, msgs ...*Message) error {
 	p := PublicationFrom(ctx)
-	if p == nil || !p.Async {
-		if p != nil {
-			p.reach(0)
-		}
+	switch {
+	case p == nil:
 		return b.publish(ctx, topic, msgs)
+	case !p.Async:
+		return p.note(b.publish(ctx, topic, msgs))
 	}
 	for _, m := range msgs {
-		p.reach(1)
-		if err := b.enqueue(ctx, topic, m, p.result); err != nil {
+		p.expect()
+		if err := p.note(b.enqueue(ctx, topic, m, p.result)); err != nil {
 			p.result(nil) // the middleware gets the error, and has the last word on it
 			return err
 		}

@@ -92,12 +92,18 @@ func TestMiddlewareRunsInOrderAndTheSubscriptionsPolicyWins(t *testing.T) {
 
 func TestAMiddlewaresOwnErrorIsStillRejectedOrUnknown(t *testing.T) {
 	fail := onPublish(func(ctx context.Context, next broker.Publisher, topic string, msgs []*broker.Message) error {
-		if topic == "after" {
+		if topic != "before" {
 			_ = next.Publish(ctx, topic, msgs...)
+		}
+		if topic == "audited" { // the error of some other publish
+			return &broker.BatchError{Errs: []error{broker.ErrRejected}}
 		}
 		return errBoom
 	})
 	withRig(t, []broker.Middleware{fail}, func(r *rig) {
+		if err := r.Publish(r.Context(), "audited", &broker.Message{}); errors.Is(err, broker.ErrRejected) || !errors.Is(err, broker.ErrUnknown) {
+			r.Errorf("a message that was stored is reported as: %v", err)
+		}
 		for topic, want := range map[string]error{"before": broker.ErrRejected, "after": broker.ErrUnknown} {
 			batch, ok := errors.AsType[*broker.BatchError](r.Publish(r.Context(), topic, &broker.Message{}, &broker.Message{}))
 			if !ok || len(batch.Errs) != 2 || !errors.Is(batch.Errs[1], want) || !errors.Is(batch, errBoom) {
@@ -123,6 +129,7 @@ func TestAsyncMiddlewareHearsTheOutcomeAndDoneIsCalledOnce(t *testing.T) {
 	withRig(t, []broker.Middleware{mw}, func(r *rig) {
 		for _, id := range []string{"drop", "split"} {
 			r.must(r.PublishAsync(r.Context(), "t", &broker.Message{ID: id}, func(err error) { seen.add(fmt.Sprint(id, ":", err)) }))
+			r.must(r.Flush(r.Context()))
 		}
 		r.must(r.Close())
 		r.expect("the calls", seen.String(), "memory:true:<nil> drop:<nil> memory:true:<nil> split:<nil>")
@@ -184,4 +191,16 @@ func TestHeadersCopyApart(t *testing.T) {
 	if want := "31firstmap[a: b:second]true"; got != want {
 		t.Errorf("got %q, want %q", got, want)
 	}
+}
+
+func TestDoneNeverRunsOnTheCallersGoroutine(t *testing.T) {
+	slow := onPublish(func(ctx context.Context, next broker.Publisher, topic string, msgs []*broker.Message) error {
+		defer time.Sleep(time.Second) // the broker answers first
+		return next.Publish(ctx, topic, msgs...)
+	})
+	withRig(t, []broker.Middleware{slow}, func(r *rig) {
+		results := make(chan error) // so that a call on this goroutine would deadlock
+		r.must(r.PublishAsync(r.Context(), "t", &broker.Message{}, func(err error) { results <- err }))
+		r.must(<-results)
+	})
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"runtime"
 	"strings"
 	"sync/atomic"
@@ -63,9 +64,10 @@ func TestVerdicts(t *testing.T) {
 			func(context.Context) error { return broker.Defer(errBoom, time.Hour) },
 			"1@0s deferred 1@1h0m0s deferred 1@2h0m0s deferred 1@3h0m0s",
 		},
-		"panic":   {func(context.Context) error { panic("boom") }, "1@0s retried 2@1s dead-lettered"},
-		"goexit":  {func(context.Context) error { runtime.Goexit(); return nil }, "1@0s retried 2@1s dead-lettered"},
-		"timeout": {func(ctx context.Context) error { <-ctx.Done(); return ctx.Err() }, "1@0s retried 2@31s dead-lettered"},
+		"panic":       {func(context.Context) error { panic("boom") }, "1@0s retried 2@1s dead-lettered"},
+		"nil pointer": {func(context.Context) error { return (*fs.PathError)(nil) }, "1@0s retried 2@1s dead-lettered"},
+		"goexit":      {func(context.Context) error { runtime.Goexit(); return nil }, "1@0s retried 2@1s dead-lettered"},
+		"timeout":     {func(ctx context.Context) error { <-ctx.Done(); return ctx.Err() }, "1@0s retried 2@31s dead-lettered"},
 	} {
 		for _, unordered := range []bool{false, true} {
 			t.Run(fmt.Sprint(name, "/unordered=", unordered), func(t *testing.T) {
@@ -225,5 +227,72 @@ func TestAMessageThatExpiresInBackoffIsNotHandledAgain(t *testing.T) {
 		r.must(r.Publish(r.Context(), "t", &broker.Message{ExpiresAt: time.Now().Add(time.Minute)}))
 		r.idle()
 		r.expect("the steps", seen.String(), "retried expired")
+	})
+}
+
+func TestAPolicyThatPanicsFallsBackOnTheDefaults(t *testing.T) {
+	withRig(t, setPolicy(func(p *broker.Policy) {
+		p.Backoff, p.Retryable = func(int) time.Duration { panic("x") }, func(error) bool { panic("x") }
+	}), func(r *rig) {
+		r.subscribe(broker.Subscription{}, func(context.Context, *broker.Message) error { return errBoom })
+		r.start()
+		r.send("a1")
+		r.idle()
+		if f := r.onlyFailure(); f.Attempts != 5 || f.Last.Sub(f.First) < 6*time.Second {
+			r.Errorf("got %+v", f)
+		}
+	})
+}
+
+func TestADeadLetterReachesItsReaderAfterItsExpiry(t *testing.T) {
+	withRig(t, nil, func(r *rig) {
+		r.subscribe(broker.Subscription{}, func(context.Context, *broker.Message) error { return broker.Permanent(errBoom) })
+		r.start()
+		r.must(r.Publish(r.Context(), "t", &broker.Message{ID: "old", ExpiresAt: time.Now().Add(time.Minute)}))
+		time.Sleep(time.Hour)
+		seen := &journal{}
+		_, err := r.Subscribe(r.Context(), broker.Subscription{Topic: "t.g.dlq", Group: "reader"}, seen.handler)
+		r.must(err)
+		r.idle()
+		r.expect("the reader", seen.String(), "old")
+	})
+}
+
+func TestResumeMayComeFromTheObserver(t *testing.T) {
+	var c *broker.Consumer
+	withRig(t, []broker.Middleware{{
+		Policy:  func(p *broker.Policy) { p.Exhausted = broker.ActionPause },
+		Observe: func(context.Context, broker.Event) { c.Resume() },
+	}}, func(r *rig) {
+		results := []error{broker.Permanent(errBoom), nil}
+		c = r.subscribe(broker.Subscription{}, func(context.Context, *broker.Message) (err error) {
+			err, results = results[0], results[1:]
+			return err
+		})
+		r.start()
+		r.send("a1")
+		r.idle()
+		r.must(r.Health(r.Context()))
+	})
+}
+
+func TestDeferringEverythingShowsInHealthAndTheLog(t *testing.T) {
+	withRig(t, nil, func(r *rig) {
+		back := time.Now().Add(10 * time.Minute)
+		r.subscribe(broker.Subscription{}, func(context.Context, *broker.Message) error {
+			if time.Now().Before(back) {
+				return broker.Defer(errBoom, time.Second)
+			}
+			return nil
+		})
+		r.start()
+		r.send("a1")
+		time.Sleep(30 * time.Second)
+		r.must(r.Health(r.Context()))
+		time.Sleep(time.Minute)
+		r.expectError(r.Health(r.Context()), "deferred", "boom")
+		r.idle()
+		r.must(r.Health(r.Context()))
+		r.expect("the warnings", fmt.Sprint(strings.Count(r.log.String(), "no progress")), "9")
 	})
 }

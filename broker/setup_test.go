@@ -48,10 +48,7 @@ func TestSubscribeRefusesByName(t *testing.T) {
 			"Filter":         func(s *broker.Subscription) { s.Filter = []string{"a.#"} },
 			"is for rabbit":  func(s *broker.Subscription) { s.Options = []driver.Option{foreignOption{}} },
 			"MaxAttempts":    func(s *broker.Subscription) { s.Middleware = setPolicy(func(p *broker.Policy) { p.MaxAttempts = 0 }) },
-			"would loop": func(s *broker.Subscription) {
-				s.Middleware = setPolicy(func(p *broker.Policy) { p.DeadLetterTopic = "t" })
-			},
-			"boom": func(s *broker.Subscription) { s.Middleware = setPolicy(func(p *broker.Policy) { p.Refuse(errBoom) }) },
+			"boom":           func(s *broker.Subscription) { s.Middleware = setPolicy(func(p *broker.Policy) { p.Refuse(errBoom) }) },
 		} {
 			s := broker.Subscription{Topic: "t", Group: "g"}
 			change(&s)

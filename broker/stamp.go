@@ -6,6 +6,7 @@ import (
 	"encoding/binary"
 	"encoding/hex"
 	"errors"
+	"fmt"
 	"math/rand/v2"
 	"slices"
 	"time"
@@ -29,12 +30,12 @@ func NewPublisher(next Publisher, source string, middleware ...Middleware) Publi
 		if err := wire.CheckName("topic", topic); err != nil {
 			return failAll(len(msgs), send.Invalid(err))
 		}
-		for _, m := range msgs {
+		for i, m := range msgs {
 			if m == nil {
-				return failAll(len(msgs), send.Invalid(errNilMessage))
+				return failFor(len(msgs), i, errNilMessage)
 			}
 			if err := wire.Validate(new(m.envelope())); err != nil {
-				return failAll(len(msgs), send.Invalid(err))
+				return failFor(len(msgs), i, err)
 			}
 		}
 		return next.Publish(ctx, topic, msgs...)
@@ -73,11 +74,18 @@ var errNilMessage = errors.New("a message is nil")
 
 func failAll(n int, result error) error { return &BatchError{Errs: driver.FailAll(n, result)} }
 
+// failFor rejects a whole call, but only the message at fault for good.
+func failFor(n, index int, cause error) error {
+	errs := driver.FailAll(n, send.Rejected(fmt.Errorf("message %d of the call is invalid (%v)", index, cause)))
+	errs[index] = send.Invalid(cause)
+	return &BatchError{Errs: errs}
+}
+
 // stamp fills in each message's ID, Time and Source in place. Every other change
 // goes into copies, so that the caller can publish the same messages again.
 func stamp(ctx context.Context, source string, msgs []*Message, alwaysCopy bool) ([]*Message, error) {
-	if slices.Contains(msgs, nil) {
-		return nil, failAll(len(msgs), send.Invalid(errNilMessage))
+	if i := slices.Index(msgs, nil); i >= 0 {
+		return nil, failFor(len(msgs), i, errNilMessage)
 	}
 	now := time.Now().UTC()
 	for _, m := range msgs {

@@ -4,11 +4,13 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"log/slog"
 	"slices"
 	"time"
 
 	"github.com/ferry/ferry/broker/driver"
 	"github.com/ferry/ferry/broker/internal/backoff"
+	"github.com/ferry/ferry/broker/internal/verdict"
 	"github.com/ferry/ferry/broker/internal/wire"
 )
 
@@ -119,10 +121,10 @@ func (b *Bus) policy(s *Subscription, middleware []Middleware) (Policy, error) {
 			mw.Policy(&p)
 		}
 	}
-	if p.Backoff == nil {
-		p.Backoff = defaults.Backoff
+	p.guard(b.cfg.Logger)
+	if p.DeadLetterTopic == "" || p.DeadLetterTopic == s.Topic { // a reader of shared dead letters must not feed itself
+		p.DeadLetterTopic = defaults.DeadLetterTopic
 	}
-	p.DeadLetterTopic = cmp.Or(p.DeadLetterTopic, defaults.DeadLetterTopic)
 	switch {
 	case p.refusal != nil:
 		return p, p.refusal
@@ -134,10 +136,30 @@ func (b *Bus) policy(s *Subscription, middleware []Middleware) (Policy, error) {
 		return p, nil
 	case !b.abilities.Durable:
 		return p, driver.Errorf(ErrUnsupported, "%s keeps no dead letters in this mode: let the policy discard them", b.abilities.System)
-	case p.DeadLetterTopic == s.Topic:
-		return p, errors.New("its dead-letter topic is the topic itself, which would loop: name another")
 	}
 	return p, wire.CheckName("dead-letter topic", p.DeadLetterTopic)
+}
+
+// guard makes a policy's functions fall back on the defaults if they are nil or panic.
+func (p *Policy) guard(log *slog.Logger) {
+	wait, retryable := p.Backoff, p.Retryable
+	survive := func() {
+		if value := recover(); value != nil {
+			log.Error("ferry: a retry policy's function failed; using the default", "error", verdict.Panicked(value))
+		}
+	}
+	p.Backoff = func(attempt int) (d time.Duration) {
+		defer survive()
+		if d = defaultBackoff(attempt); wait != nil {
+			d = wait(attempt)
+		}
+		return d
+	}
+	p.Retryable = func(err error) (retry bool) {
+		defer survive()
+		retry = true
+		return retryable == nil || retryable(err)
+	}
 }
 
 func (p *Policy) usesTopic() bool { return p.Exhausted == ActionDeadLetter && p.Park == nil }

@@ -48,6 +48,7 @@ func TestTypedDecode(t *testing.T) {
 		"byte-order mark": {broker.Message{Body: []byte("\uFEFF" + body)}, true},
 		"another Type":    {broker.Message{Type: "other", Body: []byte(body)}, false},
 		"not JSON":        {broker.Message{Body: []byte("<order/>")}, false},
+		"null":            {broker.Message{Body: []byte("null\n")}, false},
 		"a tombstone":     {broker.Message{}, false},
 	} {
 		if o, err := orders.Decode(t.Context(), &c.m); c.ok != (o.Cents == 5) || c.ok == broker.IsPermanent(err) {

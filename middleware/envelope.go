@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
+	"time"
 
 	"github.com/ferry/ferry/broker"
 )
@@ -42,7 +44,7 @@ func Envelope(layout Layout) broker.Middleware {
 						continue
 					}
 					if err := layout.wrap(wrapped[i]); err != nil {
-						return broker.Permanent(fmt.Errorf("message %d does not fit the envelope: %w", i, err))
+						return misfit(len(msgs), i, err)
 					}
 				}
 				return next.Publish(ctx, topic, wrapped...)
@@ -50,13 +52,39 @@ func Envelope(layout Layout) broker.Middleware {
 		},
 		Handle: func(next broker.Handler) broker.Handler {
 			return func(ctx context.Context, m *broker.Message) error {
-				if m.Body != nil {
-					if err := layout.unwrap(m); err != nil {
-						return broker.Permanent(fmt.Errorf("reading the envelope: %w", err))
-					}
+				if err := open(layout, m); err != nil {
+					return err
 				}
 				return next(ctx, m)
 			}
 		},
 	}
+}
+
+// misfit rejects a whole call, but only the message at fault for good.
+func misfit(count, index int, cause error) error {
+	errs := slices.Repeat([]error{fmt.Errorf("%w: message %d of the call does not fit the envelope", broker.ErrRejected, index)}, count)
+	errs[index] = broker.Permanent(fmt.Errorf("%w: the message does not fit the envelope: %w", broker.ErrRejected, cause))
+	return &broker.BatchError{Errs: errs}
+}
+
+// open replaces a message with what its body holds. A dead letter's reader gets
+// it even if it is malformed or old, since that may be why it is there.
+func open(layout Layout, m *broker.Message) error {
+	if m.Body == nil {
+		return nil
+	}
+	opened := *m
+	err := layout.unwrap(&opened)
+	_, letter := broker.FailureOf(m)
+	switch {
+	case err != nil && letter:
+		return nil
+	case err != nil:
+		return broker.Permanent(fmt.Errorf("reading the envelope: %w", err))
+	case !letter && !opened.ExpiresAt.Equal(m.ExpiresAt) && opened.ExpiresAt.Before(time.Now()):
+		return broker.Discard(errors.New("the expiry time in the envelope has passed"))
+	}
+	*m = opened
+	return nil
 }

@@ -155,3 +155,36 @@ func TestAMisfitIsRefusedAtPublishAndDeadLetteredIntactOnReceipt(t *testing.T) {
 		t.Errorf("the dead letter is %+v, with %+v", letter, f)
 	}
 }
+
+func TestOnlyTheMisfitOfABatchIsPermanent(t *testing.T) {
+	bus := testkit.New(t, middleware.Envelope(middleware.FlatData()))
+	err := bus.Publish(t.Context(), "t", &broker.Message{Type: "t", Body: []byte("1")}, &broker.Message{Type: "t", Body: []byte("text")})
+	batch, _ := errors.AsType[*broker.BatchError](err)
+	if batch == nil || !errors.Is(batch.Errs[0], broker.ErrRejected) || broker.IsPermanent(batch.Errs[0]) || !broker.IsPermanent(batch.Errs[1]) {
+		t.Errorf("got %#v", err)
+	}
+}
+
+func TestAnEventThatHasExpiredInItsBodyIsDiscarded(t *testing.T) {
+	_, err := read(t, middleware.StructuredCloudEvents(), `{"specversion":"1.0","id":"1","source":"s","type":"t","expirytime":"2001-01-01T00:00:00Z"}`)
+	if !broker.IsDiscard(err) {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestTheBusesMiddlewareHidesNoLetterFromItsReader(t *testing.T) {
+	bus := testkit.New(t, middleware.Envelope(middleware.FlatData()), idempotent(), middleware.DeadLetter(middleware.DeadLetterPolicy{Topic: "failed"}))
+	bus.Handle(broker.Subscription{Topic: "t", Group: "a"}, failing)
+	bus.Handle(broker.Subscription{Topic: "t", Group: "b"}, failing)
+	var bodies string
+	bus.Handle(broker.Subscription{Topic: "failed", Group: "reader", Concurrency: 1}, func(_ context.Context, m *broker.Message) error {
+		bodies += string(m.Body)
+		return nil
+	})
+	if err := bus.PublishStamped(t.Context(), "t", broker.Stamped{Message: &broker.Message{ID: "1", Body: []byte("malformed ")}}); err != nil {
+		t.Fatal(err)
+	}
+	if bus.WaitIdle(); bodies != "malformed malformed " {
+		t.Errorf("the reader got %q", bodies)
+	}
+}

@@ -121,6 +121,9 @@ func (cfg *IdempotentConfig) key(d broker.Delivery, m *broker.Message) (string, 
 			"have its producer set one, or derive it with IdempotentConfig.Key"))
 	}
 	var identity []byte
+	if f, ok := broker.FailureOf(m); ok { // each failure of a message is a letter of its own
+		identity = fmt.Appendf(nil, "\x00%q%q%d", f.Topic, f.Group, f.Last.UnixNano())
+	}
 	for _, part := range parts {
 		identity = append(binary.AppendUvarint(identity, uint64(len(part))), part...)
 	}

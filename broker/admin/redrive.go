@@ -123,6 +123,9 @@ func (r *redrive) do(ctx context.Context) error {
 		Logger: cfg.Logger.With("topic", cfg.DeadLetterTopic),
 	}
 	group, err := r.driver.Group(opening, spec)
+	if errors.Is(err, broker.ErrNotFound) {
+		return driver.Errorf(err, "the dead-letter topic %q does not exist: set DeadLetterTopic to the one in the group's policy", spec.Topic)
+	}
 	if err != nil {
 		return err
 	}

@@ -15,7 +15,8 @@ type outcome struct {
 	release  bool // leave it for the lane's next owner
 	wait     time.Duration
 	handOff  *handOff
-	pause    error
+	pause    bool
+	resumes  int  // how many there had been when the pause began
 	leaveKey bool // it is outside key order from now on
 }
 
@@ -36,7 +37,7 @@ func (s *scheduler) attempt(it *item, m *Message, now time.Time) outcome {
 		return outcome{finished: true}
 	}
 	if !cfg.Spec.Inspect { // a reader of dead letters sees them all, at once
-		if !m.ExpiresAt.IsZero() && !now.Before(m.ExpiresAt) {
+		if !m.ExpiresAt.IsZero() && !now.Before(m.ExpiresAt) && !isDeadLetter(m) {
 			s.report(&Event{Step: Expired, Message: m})
 			return outcome{finished: true}
 		}
@@ -54,6 +55,12 @@ func (s *scheduler) attempt(it *item, m *Message, now time.Time) outcome {
 		return s.judge(it, m, err)
 	}
 	return outcome{finished: true}
+}
+
+// isDeadLetter tells a letter, which waits for its reader however old it is.
+func isDeadLetter(m *Message) bool {
+	_, is := wire.ReadFailure(m.Headers)
+	return is
 }
 
 func until(now, t time.Time) time.Duration {
@@ -90,6 +97,7 @@ func (s *scheduler) judge(it *item, m *Message, err error) outcome {
 	if v.Kind == verdict.Defer {
 		const shortest = 10 * time.Millisecond // Defer has no bound, so it must not spin
 		delay := max(v.Delay, shortest)
+		s.deferred(err, delay)
 		s.report(&Event{Step: Deferred, Message: m, Err: err, Delay: delay})
 		return s.wait(it, m, delay, cfg.Spec.Unordered)
 	}
@@ -109,8 +117,10 @@ func (s *scheduler) judge(it *item, m *Message, err error) outcome {
 		s.report(&Event{Step: Discarded, Message: m, Err: err})
 		return outcome{finished: true}
 	case Pause:
+		next := outcome{pause: true}
+		it.lane.locked(func() { s.paused, next.resumes = err, s.resumes })
 		s.report(&Event{Step: Paused, Message: m, Err: err})
-		return outcome{pause: err}
+		return next
 	default:
 		f := wire.Failure{
 			Topic: cfg.Spec.Topic, Group: cfg.Spec.Name, Position: m.Position,

@@ -43,7 +43,9 @@ func (c *Consumer) Run(ctx context.Context) error {
 			beside.Go(func() { c.cfg.Beside(ctx) })
 		}
 		err := c.supervise(ctx, s)
-		beside.Wait()
+		if beside.Wait(); err == nil {
+			err = s.doubt.remains(s.ctx, c.cfg.Group)
+		}
 		result <- err
 	}()
 	<-ctx.Done()
@@ -100,12 +102,16 @@ func serve(ctx context.Context, s *scheduler, member driver.Member) (drainErr, c
 			fail(err)
 			break
 		}
+		s.doubt.resume()
 		l := newLane(s, accepted, fail)
 		lanes.Go(func() {
 			err := l.run(alive)
 			switch {
 			case err == nil:
 			case ctx.Err() == nil:
+				if l.worked {
+					s.doubt.raise(err)
+				}
 				l.log.Warn("ferry: a lane ended uncleanly, so some messages may be handled again", "error", err)
 			default:
 				mu.Lock()

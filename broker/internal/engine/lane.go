@@ -35,6 +35,7 @@ type lane struct {
 	ready     int // items in the ready queue
 	busy      int // handlers and hand-offs running
 	wantsRoom bool
+	worked    bool // a handler has started
 	draining  bool // nothing more starts
 	closed    bool // nothing more is acknowledged
 }

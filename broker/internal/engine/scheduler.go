@@ -16,6 +16,7 @@ type scheduler struct {
 	consumer *Consumer
 	cfg      *Config
 	ctx      context.Context // carries Run's values and never ends
+	doubt    doubt
 
 	mu      sync.Mutex
 	work    sync.Cond
@@ -26,6 +27,8 @@ type scheduler struct {
 	idle    int
 	spare   *item // finished items for reuse, linked by nextReady
 	paused  error
+	resumes int
+	stall   stall
 	stopped bool
 }
 
@@ -115,6 +118,7 @@ func (s *scheduler) take() *item {
 		l.ready--
 		if l.mayStart() {
 			l.busy++
+			l.worked = true
 			l.offerRoom()
 			s.wake()
 			return it
@@ -133,11 +137,15 @@ func (s *scheduler) conclude(w *worker, it *item, next outcome) {
 	switch {
 	case l.closed:
 	case next.finished:
+		s.stall.deferrals = 0
 		s.finish(it)
 	case next.handOff != nil:
 		s.startHandOff(it, next.handOff)
-	case next.pause != nil:
-		it.trouble.paused, s.paused = true, next.pause
+	case next.pause && next.resumes == s.resumes:
+		it.trouble.paused = true
+	case next.pause: // resumed already
+		it.trouble = &trouble{}
+		s.makeReady(it)
 	case next.wait > 0:
 		s.after(it, next.wait, func() { s.makeReady(it); s.wake() })
 	case !next.release:
@@ -227,6 +235,7 @@ func (s *scheduler) resume() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.paused = nil
+	s.resumes++
 	for l := range s.lanes {
 		for it := l.items.oldest; it != nil; it = it.newer {
 			if it.trouble != nil && it.trouble.paused {
@@ -241,7 +250,7 @@ func (s *scheduler) resume() {
 func (s *scheduler) health() error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	var problems []error
+	problems := []error{s.stall.err(time.Now())}
 	if s.paused != nil {
 		problems = append(problems, fmt.Errorf("paused until Consumer.Resume, after: %w", s.paused))
 	}

@@ -64,7 +64,7 @@ func (f *flusher) take() {
 		case closed || (e.call != nil && e.call.abandoned):
 			f.failChain(e, Rejected(ErrClosed)) // an abandoned caller has its results already
 			continue
-		case f.patience(e.since, now) <= 0:
+		case f.patience(e.since, now) <= 0 || (e.err != nil && now.Sub(e.refused) >= f.timeout):
 			f.failChain(e, f.gaveUp(e))
 			continue
 		}
@@ -143,6 +143,9 @@ func (f *flusher) settleChain(chain []*entry, errs []error, now time.Time, again
 		case failure == nil && errors.Is(err, driver.ErrUnavailable) && allRejected(errs[i:]):
 			for _, unsent := range chain[i:] {
 				unsent.state = queued
+			}
+			if e.err == nil {
+				e.refused = now
 			}
 			e.err = err
 			again.push(e)

@@ -5,6 +5,7 @@ package send
 import (
 	"cmp"
 	"context"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -34,11 +35,13 @@ const (
 // An entry is one record on its way. Entries of one key form a chain, of which
 // only the head is ever in the ready queue.
 type entry struct {
-	record driver.Record
-	size   int
-	since  time.Time
-	state  state
-	err    error
+	record  driver.Record
+	size    int
+	since   time.Time
+	refused time.Time // when the broker was first unavailable to it
+	state   state
+	err     error
+	cohort  *cohort
 
 	successor *entry // next of the same key
 	link      *entry // next in the queue that holds it
@@ -89,15 +92,21 @@ type Pipeline struct {
 	reports        queue             // asynchronous results not yet reported
 	reporting      bool
 	changed        chan struct{} // closed when room is freed; nil while nobody waits
-	unreported     int
+	cohorts        []*cohort     // with entries left, and last the one that new entries join
 }
 
 // New makes a pipeline. It starts goroutines only when there is work.
 func New(sender driver.Sender, timeout time.Duration) *Pipeline {
-	p := &Pipeline{traits: sender.Traits(), timeout: timeout, tails: map[string]*entry{}}
+	p := newPipeline(timeout)
+	p.traits = sender.Traits()
 	p.traits.MaxBatch = cmp.Or(p.traits.MaxBatch, 1024)
 	p.traits.MaxSends = cmp.Or(p.traits.MaxSends, 4)
 	p.sender.Store(&sender)
+	return p
+}
+
+func newPipeline(timeout time.Duration) *Pipeline {
+	p := &Pipeline{timeout: timeout, tails: map[string]*entry{}, cohorts: []*cohort{{}}}
 	p.work.L = &p.mu
 	p.ctx, p.cancel = context.WithCancel(context.Background())
 	return p
@@ -114,13 +123,25 @@ func (p *Pipeline) Check(r *driver.Record, spare int) error {
 	return nil
 }
 
-// Flush waits until nothing is queued, in flight or unreported.
+// A cohort counts the entries admitted between two flushes whose callers have not had their results.
+type cohort struct{ left int }
+
+func (p *Pipeline) enrol(e *entry) {
+	e.cohort = p.cohorts[len(p.cohorts)-1]
+	e.cohort.left++
+}
+
+// Flush waits until everything admitted so far has been reported.
 func (p *Pipeline) Flush(ctx context.Context) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	for p.waiting.count > 0 || p.unreported > 0 {
-		if !p.awaitChange(ctx, nil) {
-			return ctx.Err()
+	earlier := slices.DeleteFunc(p.cohorts, func(c *cohort) bool { return c.left == 0 })
+	p.cohorts = append(slices.Clone(earlier), &cohort{})
+	for _, c := range earlier {
+		for c.left > 0 {
+			if !p.awaitChange(ctx, nil) {
+				return ctx.Err()
+			}
 		}
 	}
 	return nil
@@ -175,9 +196,9 @@ func (b *budget) add(e *entry)    { b.count++; b.bytes += e.size }
 func (b *budget) remove(e *entry) { b.count--; b.bytes -= e.size }
 func (b *budget) full() bool      { return b.count >= maxQueued || b.bytes >= maxQueuedBytes }
 
-// admit waits for room, with the lock held on entry and return. Its error is a result.
-func (p *Pipeline) admit(ctx context.Context, b *budget, since time.Time) error {
-	for ctx.Err() == nil && !p.closed && b.full() {
+// admit waits while blocked, with the lock held on entry and return. Its error is a result.
+func (p *Pipeline) admit(ctx context.Context, since time.Time, blocked func() bool) error {
+	for ctx.Err() == nil && !p.closed && blocked() {
 		left := p.patience(since, time.Now())
 		if left <= 0 {
 			return p.errStalled()

@@ -260,3 +260,42 @@ func TestCloseReportsEveryRecordThatItGivesUp(t *testing.T) {
 		}
 	})
 }
+
+func TestPublishWaitsForItsKeysAsynchronousRecords(t *testing.T) {
+	f := &fakeSender{}
+	inBubble(t, f, func(t *testing.T, p *Pipeline) {
+		if err := errors.Join(p.Enqueue(t.Context(), record("a1"), nil), p.Enqueue(t.Context(), record("a2"), nil), p.Enqueue(t.Context(), record("a3"), nil)); err != nil {
+			t.Fatal(err)
+		}
+		publish(t.Context(), p, "a4")
+	})
+	if !slices.Equal(f.stored, []string{"a1", "a2", "a3", "a4"}) {
+		t.Errorf("stored %v", f.stored)
+	}
+}
+
+func TestSteadyTrafficProlongsNeitherAFlushNorARefusedRecord(t *testing.T) {
+	f := &fakeSender{fate: func(r *driver.Record) (bool, error) {
+		if r.Key == "x" {
+			return false, driver.ErrUnavailable
+		}
+		return true, nil
+	}}
+	inBubble(t, f, func(t *testing.T, p *Pipeline) {
+		traffic, stop := context.WithTimeout(t.Context(), time.Hour)
+		var sender sync.WaitGroup
+		sender.Go(func() {
+			for p.Enqueue(traffic, &driver.Record{}, nil) == nil {
+				time.Sleep(300 * time.Millisecond)
+			}
+		})
+		time.Sleep(time.Minute)
+		began := time.Now()
+		err := p.Flush(t.Context())
+		if errs := publish(t.Context(), p, "x1"); err != nil || outcomes(errs) != "-" || time.Since(began) > 40*time.Second {
+			t.Errorf("got %v and %v after %v", err, errs, time.Since(began))
+		}
+		stop()
+		sender.Wait()
+	})
+}

@@ -3,6 +3,7 @@ package send
 import (
 	"context"
 	"errors"
+	"slices"
 	"time"
 
 	"github.com/ferry/ferry/broker/driver"
@@ -31,13 +32,24 @@ func (p *Pipeline) Publish(ctx context.Context, n int, build func(i int, r *driv
 	heads := c.prepare(build, now)
 
 	p.mu.Lock()
-	if err := p.admit(ctx, &p.waiting, now); err != nil || c.pending == 0 {
+	var ahead []*entry // asynchronous entries of the call's keys, which it must not overtake
+	for e := heads.head; e != nil && len(p.tails) > 0; e = e.link {
+		if tail := p.tails[e.record.Key]; tail != nil {
+			ahead = append(ahead, tail)
+		}
+	}
+	blocked := func() bool {
+		ahead = slices.DeleteFunc(ahead, func(e *entry) bool { return e.state == settled })
+		return len(ahead) > 0 || p.waiting.full()
+	}
+	if err := p.admit(ctx, now, blocked); err != nil || c.pending == 0 {
 		p.mu.Unlock()
 		return c.results(err)
 	}
 	for i := range c.entries {
 		if e := &c.entries[i]; e.state == queued {
 			p.waiting.add(e)
+			p.enrol(e)
 		}
 	}
 	for heads.head != nil {
@@ -132,11 +144,11 @@ func (p *Pipeline) Enqueue(ctx context.Context, record *driver.Record, done func
 	e := &entry{record: *record, done: done, since: time.Now(), size: wire.Size(record.Key, record.Headers, record.Body)}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if err := p.admit(ctx, &p.async, e.since); err != nil {
+	if err := p.admit(ctx, e.since, p.async.full); err != nil {
 		return err
 	}
 	p.async.add(e)
-	p.unreported++
+	p.enrol(e)
 	before := p.tails[record.Key]
 	if record.Key != "" {
 		p.tails[record.Key] = e
@@ -155,6 +167,7 @@ func (p *Pipeline) settle(e *entry, err error) {
 	e.state, e.err = settled, err
 	if c := e.call; c != nil {
 		p.waiting.remove(e)
+		e.cohort.left--
 		if c.pending--; c.pending == 0 {
 			close(c.done)
 		}
@@ -163,10 +176,24 @@ func (p *Pipeline) settle(e *entry, err error) {
 	if e.successor == nil {
 		delete(p.tails, e.record.Key)
 	}
+	p.queueReport(e)
+}
+
+// Report calls done as it would an entry's callback: in turn, and before any later Flush returns.
+func (p *Pipeline) Report(done func(error), result error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	e := &entry{done: done, err: result}
+	p.async.add(e)
+	p.enrol(e)
+	p.queueReport(e)
+}
+
+func (p *Pipeline) queueReport(e *entry) {
 	p.reports.push(e)
 	if !p.reporting {
 		p.reporting = true
-		p.wg.Go(p.report)
+		go p.report() // Flush, and so Close, waits for its work
 	}
 }
 
@@ -177,10 +204,8 @@ func (p *Pipeline) report() {
 	for p.reports.head != nil {
 		batch := p.reports
 		p.reports = queue{}
-		count := 0
 		for e := batch.head; e != nil; e = e.link {
 			p.async.remove(e)
-			count++
 		}
 		p.announce()
 		p.mu.Unlock()
@@ -190,7 +215,9 @@ func (p *Pipeline) report() {
 			}
 		}
 		p.mu.Lock()
-		p.unreported -= count
+		for e := batch.head; e != nil; e = e.link {
+			e.cohort.left--
+		}
 	}
 	p.reporting = false
 	p.announce()

@@ -1,6 +1,7 @@
 package send
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"maps"
@@ -22,6 +23,7 @@ type Topics struct {
 	open    map[driver.TopicSpec]*Pipeline
 	opening map[driver.TopicSpec]chan struct{}
 	closed  bool
+	stray   *Pipeline // has no sender, and only reports
 }
 
 // NewTopics makes an empty set.
@@ -29,6 +31,7 @@ func NewTopics(d driver.Driver, timeout time.Duration) *Topics {
 	return &Topics{
 		driver: d, timeout: timeout,
 		open: map[driver.TopicSpec]*Pipeline{}, opening: map[driver.TopicSpec]chan struct{}{},
+		stray: newPipeline(timeout),
 	}
 }
 
@@ -123,6 +126,14 @@ func (t *Topics) takeTurn(ctx context.Context, spec driver.TopicSpec) (release f
 	}
 }
 
+// Report is Pipeline.Report, for a topic that need not be open.
+func (t *Topics) Report(spec driver.TopicSpec, done func(error), result error) {
+	t.mu.RLock()
+	p := cmp.Or(t.open[spec], t.stray)
+	t.mu.RUnlock()
+	p.Report(done, result)
+}
+
 // Flush flushes every pipeline.
 func (t *Topics) Flush(ctx context.Context) error {
 	return t.each(func(p *Pipeline) error { return p.Flush(ctx) })
@@ -138,7 +149,7 @@ func (t *Topics) Close(ctx context.Context) error {
 
 func (t *Topics) each(do func(*Pipeline) error) (first error) {
 	t.mu.RLock()
-	pipelines := slices.Collect(maps.Values(t.open))
+	pipelines := slices.AppendSeq([]*Pipeline{t.stray}, maps.Values(t.open))
 	t.mu.RUnlock()
 	for _, p := range pipelines {
 		if err := do(p); first == nil {

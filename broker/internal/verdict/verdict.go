@@ -4,7 +4,9 @@ package verdict
 import (
 	"errors"
 	"fmt"
+	"reflect"
 	"runtime"
+	"slices"
 	"strings"
 	"time"
 )
@@ -79,11 +81,18 @@ func Of(err error, retryable func(error) bool) Verdict {
 		case *judged:
 			return e.verdict
 		case interface{ Unwrap() []error }:
-			return strongest(e.Unwrap(), retryable)
+			errs := e.Unwrap()
+			if reflect.TypeOf(err) == multiWrap { // one failure with labels, not several
+				errs = slices.DeleteFunc(slices.Clone(errs), func(err error) bool { return !Has(err) })
+			}
+			return strongest(errs, retryable)
 		}
 	}
 	return j.verdict
 }
+
+// multiWrap is the type of a fmt.Errorf with several %w.
+var multiWrap = reflect.TypeOf(fmt.Errorf("%w%w", errors.ErrUnsupported, errors.ErrUnsupported))
 
 func strongest(errs []error, retryable func(error) bool) Verdict {
 	var best Verdict

@@ -73,9 +73,12 @@ func (f *Failure) headers() []driver.Header {
 
 // ReadFailure finds the failure in a dead letter's headers.
 func ReadFailure(headers []driver.Header) (Failure, bool) {
-	values := map[string]string{}
+	var values map[string]string
 	for _, h := range headers {
 		if name, ok := strings.CutPrefix(h.Name, failurePrefix); ok {
+			if values == nil {
+				values = map[string]string{}
+			}
 			values[name] = h.Value
 		}
 	}

@@ -1,0 +1,52 @@
+package engine
+
+import (
+	"context"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/ferry/ferry/broker/driver"
+)
+
+// recovery is how long after consuming resumes the repeats that a fault caused
+// are taken to have come and gone. They are the oldest messages, so they come first.
+const recovery = time.Minute
+
+// A doubt remembers a lane that ended mid-run without settling what it had
+// finished, so that Run does not promise a restart without repeats.
+type doubt struct {
+	mu      sync.Mutex
+	cause   error
+	resumed time.Time // when a lane was next accepted
+}
+
+func (d *doubt) raise(cause error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.cause, d.resumed = cause, time.Time{}
+}
+
+func (d *doubt) resume() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.cause != nil && d.resumed.IsZero() {
+		d.resumed = time.Now()
+	}
+}
+
+// remains returns the doubt unless the group has recovered or has nothing left to repeat.
+func (d *doubt) remains(ctx context.Context, group driver.Group) error {
+	d.mu.Lock()
+	cause, resumed := d.cause, d.resumed
+	d.mu.Unlock()
+	if cause == nil || (!resumed.IsZero() && time.Since(resumed) > recovery) {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
+	defer cancel()
+	if backlog, err := group.Backlog(ctx); err == nil && (backlog == 0 || (backlog < 0 && !resumed.IsZero())) {
+		return nil
+	}
+	return fmt.Errorf("after an earlier fault, some messages may be handled again: %w", cause)
+}
