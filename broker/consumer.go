@@ -140,7 +140,7 @@ func (b *Bus) deadLetters(ctx context.Context, p *Policy) (func(context.Context,
 	if park := p.Park; !p.usesTopic() {
 		return func(ctx context.Context, m *engine.Message, f wire.Failure) (err error) {
 			defer recoverInto(&err)
-			return park(ctx, new(messageOf(&m.Envelope)), Failure(f))
+			return park(ctx, messageOf(&m.Envelope), Failure(f))
 		}, nil
 	}
 	spec := driver.TopicSpec{Name: p.DeadLetterTopic, Create: b.cfg.Provision, DeadLetters: true}

@@ -2,7 +2,6 @@ package broker
 
 import (
 	"context"
-	"log/slog"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -10,7 +9,6 @@ import (
 
 	"github.com/ferry/ferry/broker/driver"
 	"github.com/ferry/ferry/broker/internal/engine"
-	"github.com/ferry/ferry/broker/internal/verdict"
 )
 
 // Position is a message's place in the broker: a Partition, an Offset (or -1)
@@ -36,7 +34,7 @@ type Delivery struct {
 // a handler it returns the zero value.
 func DeliveryFrom(ctx context.Context) Delivery {
 	if a := attemptFrom(ctx); a != nil {
-		return a.delivery
+		return a.adapter.delivery(a.number, &a.message, a.position, a.key)
 	}
 	return Delivery{}
 }
@@ -53,7 +51,7 @@ func Arrived(ctx context.Context) *Message {
 	if a.over {
 		return nil
 	}
-	return new(messageOf(&a.original.Envelope))
+	return messageOf(&a.original.Envelope)
 }
 
 type attemptKey struct{}
@@ -66,7 +64,10 @@ func attemptFrom(ctx context.Context) *attempt {
 // An attempt is a handler's context and message in one allocation. Most handlers
 // never wait on their context, so its timer is made only when asked for.
 type attempt struct {
-	delivery Delivery
+	adapter  *adapter
+	number   int
+	position Position
+	key      string
 	message  Message
 	original *engine.Message // valid until over
 	arrived  cause
@@ -78,6 +79,30 @@ type attempt struct {
 	timed    context.Context
 	cancel   context.CancelFunc
 	over     bool
+}
+
+// newAttempt gives the message a body of its own, in the same allocation if it is small.
+func newAttempt(body []byte) (a *attempt, own []byte) {
+	switch n := len(body); {
+	case n == 0 || n > 512:
+		return new(attempt), slices.Clone(body)
+	case n <= 128:
+		both := new(attemptWith[[128]byte])
+		a, own = &both.attempt, both.body[:n:n]
+	case n <= 256:
+		both := new(attemptWith[[256]byte])
+		a, own = &both.attempt, both.body[:n:n]
+	default:
+		both := new(attemptWith[[512]byte])
+		a, own = &both.attempt, both.body[:n:n]
+	}
+	copy(own, body)
+	return a, own
+}
+
+type attemptWith[B [128]byte | [256]byte | [512]byte] struct {
+	attempt
+	body B
 }
 
 func (a *attempt) Deadline() (time.Time, bool) { return a.deadline, true }
@@ -115,84 +140,5 @@ func (a *attempt) end() {
 	a.mu.Unlock()
 	if cancel != nil {
 		cancel()
-	}
-}
-
-// An adapter gives the engine's messages to a subscription's handler and middleware.
-type adapter struct {
-	system    string
-	id        groupID
-	ordered   bool
-	handler   Handler
-	observers []func(context.Context, Event)
-	log       *slog.Logger
-}
-
-func newAdapter(system string, id groupID, h Handler, middleware []Middleware, log *slog.Logger) *adapter {
-	ad := &adapter{system: system, id: id, handler: h, log: log}
-	wrapped := false
-	for _, mw := range slices.Backward(middleware) {
-		if mw.Handle != nil {
-			if !wrapped {
-				ad.handler, wrapped = innermost(h), true
-			}
-			ad.handler = mw.Handle(ad.handler)
-		}
-		if mw.Observe != nil {
-			ad.observers = slices.Insert(ad.observers, 0, mw.Observe)
-		}
-	}
-	return ad
-}
-
-// innermost shows middleware a panic as an error, and notes what the middleware made of the message.
-func innermost(h Handler) Handler {
-	return func(ctx context.Context, m *Message) (err error) {
-		defer recoverInto(&err)
-		if a := attemptFrom(ctx); a != nil && m != nil {
-			a.cause.Store(new(causeOf(m)))
-		}
-		return h(ctx, m)
-	}
-}
-
-func recoverInto(err *error) {
-	if value := recover(); value != nil {
-		*err = verdict.Panicked(value)
-	}
-}
-
-func (ad *adapter) delivery(m *engine.Message, message *Message) Delivery {
-	d := Delivery{ad.system, ad.id.topic, ad.id.group, m.Attempt, message, m.Position, ""}
-	if ad.ordered {
-		d.OrderKey = m.Key
-	}
-	return d
-}
-
-func (ad *adapter) handle(ctx context.Context, m *engine.Message) (err error) {
-	a := &attempt{message: messageOf(&m.Envelope), original: m, parent: ctx, deadline: m.Deadline}
-	a.delivery, a.arrived = ad.delivery(m, &a.message), causeOf(&a.message)
-	a.cause.Store(&a.arrived)
-	defer a.end()
-	defer recoverInto(&err)
-	if err = ad.handler(a, &a.message); err != nil {
-		// An error whose methods panic, as a nil pointer's may, does so here and not in the engine.
-		_, _ = err.Error(), verdict.Of(err, nil)
-	}
-	return err
-}
-
-func (ad *adapter) observe(ctx context.Context, e *engine.Event) {
-	for _, observer := range ad.observers {
-		event := Event{Step(e.Step), ad.delivery(e.Message, new(messageOf(&e.Message.Envelope))), e.Err, e.Delay}
-		err := func() (err error) {
-			defer recoverInto(&err)
-			observer(ctx, event)
-			return nil
-		}()
-		if err != nil {
-			ad.log.Error("ferry: a Middleware.Observe failed", "error", err, "stack", verdict.Stack(err))
-		}
 	}
 }

@@ -96,11 +96,16 @@ func (m *Message) envelope() wire.Envelope {
 }
 
 // messageOf copies the body, so that nothing a handler does reaches a later attempt or a dead letter.
-func messageOf(e *wire.Envelope) Message {
-	return Message{
-		ID: e.ID, Source: e.Source, Type: e.Type, Version: e.Version, Key: e.Key, Route: e.Route,
-		Time: e.Time, DeliverAt: e.DeliverAt, ExpiresAt: e.ExpiresAt,
-		CorrelationID: e.CorrelationID, CausationID: e.CausationID, IdempotencyKey: e.IdempotencyKey,
-		ContentType: e.ContentType, Headers: Headers{e.Headers}, Body: slices.Clone(e.Body),
-	}
+func messageOf(e *wire.Envelope) *Message {
+	m := new(Message)
+	m.fill(e, slices.Clone(e.Body))
+	return m
+}
+
+// fill sets fields one by one, which spares the hot path a copy of the whole.
+func (m *Message) fill(e *wire.Envelope, body []byte) {
+	m.ID, m.Source, m.Type, m.Version, m.Key, m.Route = e.ID, e.Source, e.Type, e.Version, e.Key, e.Route
+	m.Time, m.DeliverAt, m.ExpiresAt = e.Time, e.DeliverAt, e.ExpiresAt
+	m.CorrelationID, m.CausationID, m.IdempotencyKey = e.CorrelationID, e.CausationID, e.IdempotencyKey
+	m.ContentType, m.Headers, m.Body = e.ContentType, Headers{e.Headers}, body
 }

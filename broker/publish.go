@@ -23,15 +23,18 @@ func (b *Bus) Publish(ctx context.Context, topic string, msgs ...*Message) error
 	if len(msgs) == 0 {
 		return nil
 	}
-	msgs, err := stamp(ctx, b.cfg.Source, msgs, b.chain != nil)
-	if err != nil {
+	if err := stamp(b.cfg.Source, msgs); err != nil {
 		return err
 	}
-	if b.chain == nil {
+	if b.chain == nil && attemptFrom(ctx) == nil {
 		return b.publish(ctx, topic, msgs)
 	}
+	copies := inherit(ctx, msgs)
+	if b.chain == nil {
+		return b.publish(ctx, topic, copies)
+	}
 	p := &Publication{System: b.abilities.System}
-	err = p.truthful(b.chain.Publish(p.into(ctx), topic, msgs...), len(msgs))
+	err := p.truthful(b.chain.Publish(p.into(ctx), topic, copies...), len(msgs))
 	p.end(err)
 	return err
 }
@@ -45,18 +48,21 @@ func (b *Bus) Publish(ctx context.Context, topic string, msgs ...*Message) error
 // that matches ErrRejected or ErrUnknown; otherwise it is not called. A topic's
 // callbacks run one at a time, so keep them short. A nil done logs failures.
 func (b *Bus) PublishAsync(ctx context.Context, topic string, m *Message, done func(error)) error {
-	msgs, err := stamp(ctx, b.cfg.Source, []*Message{m}, b.chain != nil)
-	if err != nil {
+	if err := stamp(b.cfg.Source, []*Message{m}); err != nil {
 		return err
 	}
 	if done == nil {
 		done = b.logFailure(topic, m.ID)
 	}
+	if b.chain == nil && attemptFrom(ctx) == nil {
+		return b.enqueue(ctx, topic, m, done)
+	}
+	copies := inherit(ctx, []*Message{m})
 	if b.chain == nil {
-		return b.enqueue(ctx, topic, msgs[0], done)
+		return b.enqueue(ctx, topic, copies[0], done)
 	}
 	p := &Publication{System: b.abilities.System, Async: true}
-	if err = p.truthful(b.chain.Publish(p.into(ctx), topic, msgs...), 1); err != nil {
+	if err := p.truthful(b.chain.Publish(p.into(ctx), topic, copies...), 1); err != nil {
 		p.end(err)
 		return err
 	}
@@ -134,11 +140,7 @@ func (b *Bus) enqueue(ctx context.Context, topic string, m *Message, done func(e
 	if err != nil {
 		return err
 	}
-	var r driver.Record
-	if err := b.encode(p, Stamped{Message: m}, &r); err != nil {
-		return err
-	}
-	return p.Enqueue(ctx, &r, done)
+	return p.Enqueue(ctx, func(r *driver.Record) error { return b.encode(p, Stamped{Message: m}, r) }, done)
 }
 
 func (b *Bus) pipeline(ctx context.Context, topic string) (*send.Pipeline, error) {

@@ -48,12 +48,11 @@ func NewPublisher(next Publisher, source string, middleware ...Middleware) Publi
 		if len(msgs) == 0 {
 			return nil
 		}
-		msgs, err := stamp(ctx, source, msgs, true)
-		if err != nil {
+		if err := stamp(source, msgs); err != nil {
 			return err
 		}
 		p := &Publication{}
-		err = chain.Publish(p.into(ctx), topic, msgs...)
+		err := chain.Publish(p.into(ctx), topic, inherit(ctx, msgs)...)
 		p.end(err)
 		return err
 	})
@@ -81,11 +80,10 @@ func failFor(n, index int, cause error) error {
 	return &BatchError{Errs: errs}
 }
 
-// stamp fills in each message's ID, Time and Source in place. Every other change
-// goes into copies, so that the caller can publish the same messages again.
-func stamp(ctx context.Context, source string, msgs []*Message, alwaysCopy bool) ([]*Message, error) {
+// stamp fills in each message's ID, Time and Source in place.
+func stamp(source string, msgs []*Message) error {
 	if i := slices.Index(msgs, nil); i >= 0 {
-		return nil, failFor(len(msgs), i, errNilMessage)
+		return failFor(len(msgs), i, errNilMessage)
 	}
 	now := time.Now().UTC()
 	for _, m := range msgs {
@@ -99,10 +97,13 @@ func stamp(ctx context.Context, source string, msgs []*Message, alwaysCopy bool)
 			m.Source = source
 		}
 	}
+	return nil
+}
+
+// inherit copies messages, and gives the copies the flow of the message being
+// handled, if any. No further change reaches the caller's, which may be published again.
+func inherit(ctx context.Context, msgs []*Message) []*Message {
 	a := attemptFrom(ctx)
-	if a == nil && !alwaysCopy {
-		return msgs, nil
-	}
 	copies, pointers := make([]Message, len(msgs)), make([]*Message, len(msgs))
 	for i, m := range msgs {
 		copies[i], pointers[i] = *m, &copies[i]
@@ -110,7 +111,7 @@ func stamp(ctx context.Context, source string, msgs []*Message, alwaysCopy bool)
 			a.cause.Load().bequeath(pointers[i])
 		}
 	}
-	return pointers, nil
+	return pointers
 }
 
 // A cause is what a handled message passes on to those published while handling it.

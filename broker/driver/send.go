@@ -81,6 +81,9 @@ type Traits struct {
 	// without those of its key that precede it. Without it the engine sends in
 	// waves, with one unconfirmed record for each key of a call.
 	Prefix bool
+	// Instant promises that Send never waits and has no unknown outcome, so it
+	// may be called with the publisher's own context, beyond MaxSends.
+	Instant bool
 	// Delays means that Record.Delay is honoured durably, in one of two ways.
 	// Either the broker withholds the record, perhaps for less than asked but
 	// for at least the lesser of Delay and a second, and the engine sends it

@@ -18,9 +18,13 @@ type store struct {
 
 	mu      sync.Mutex
 	topics  map[string]*topic
+	unused  []entry
 	timers  map[*time.Timer]struct{}
 	changed chan struct{} // closed when a group goes idle; nil while nobody waits
 }
+
+// entriesAtOnce is small, since one entry that is kept keeps the bodies of all that were allocated with it.
+const entriesAtOnce = 4
 
 // An entry is a stored message. Groups share it, and it never changes.
 type entry struct {
@@ -143,7 +147,9 @@ type sender struct {
 	only  *group
 }
 
-func (*sender) Traits() driver.Traits { return driver.Traits{MaxSends: 1, Prefix: true, Delays: true} }
+func (*sender) Traits() driver.Traits {
+	return driver.Traits{MaxSends: 1, Prefix: true, Instant: true, Delays: true}
+}
 
 func (*sender) Check(r *driver.Record, spare int) error {
 	if size := wire.Size(r.Key, r.Headers, r.Body); size+spare > maxMessage {
@@ -165,7 +171,12 @@ func (s *sender) Send(_ context.Context, records []driver.Record) []error {
 	for i := range records {
 		r := &records[i]
 		n := t.picker.Pick(r.Key, len(t.offsets))
-		e := &entry{size: wire.Size(r.Key, r.Headers, r.Body), Delivery: driver.Delivery{
+		if len(s.store.unused) == 0 {
+			s.store.unused = make([]entry, entriesAtOnce)
+		}
+		e := &s.store.unused[0]
+		s.store.unused = s.store.unused[1:]
+		*e = entry{size: wire.Size(r.Key, r.Headers, r.Body), Delivery: driver.Delivery{
 			Key: r.Key, Route: r.Route, Headers: r.Headers, Body: r.Body,
 			Position: driver.Position{Partition: n, Offset: t.offsets[n], Stored: now},
 			Receipt:  driver.Receipt{Seq: t.offsets[n]*int64(len(t.offsets)) + int64(n)},

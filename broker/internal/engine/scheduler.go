@@ -129,7 +129,7 @@ func (s *scheduler) take() *item {
 
 // conclude carries out what follows an attempt.
 func (s *scheduler) conclude(w *worker, it *item, next outcome) {
-	w.deadline, w.message = time.Time{}, Message{}
+	w.deadline, w.message.Body, w.message.Headers = time.Time{}, nil, nil
 	l := it.lane
 	if next.leaveKey {
 		s.leaveKey(it)
@@ -162,7 +162,7 @@ func (s *scheduler) admit(l *lane, d *driver.Delivery, key string, size int, now
 	} else {
 		s.spare = it.nextReady
 	}
-	*it = item{Delivery: *d, lane: l, key: key, size: size, renewed: now}
+	it.Delivery, it.lane, it.key, it.size, it.renewed, it.nextReady = *d, l, key, size, now, nil
 	l.items.add(it)
 	s.bytes += size
 	if key != "" {

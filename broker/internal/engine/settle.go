@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/broker/internal/deadline"
 )
 
 // ackBound is how many acknowledgements may wait before fetching stops too.
@@ -21,6 +22,8 @@ func (l *lane) queueAck(r driver.Receipt) {
 // acknowledge sends finished receipts in batches: what finishes during one call
 // goes in the next. It leaves what it has not sent to the lane's close.
 func (l *lane) acknowledge(ctx context.Context, flush <-chan struct{}) {
+	calls := deadline.Rolling{Parent: ctx, Timeout: callTimeout}
+	defer calls.Stop()
 	var batch []driver.Receipt
 	for {
 		select {
@@ -38,10 +41,7 @@ func (l *lane) acknowledge(ctx context.Context, flush <-chan struct{}) {
 		if len(batch) == 0 {
 			continue
 		}
-		call, cancel := context.WithTimeout(ctx, callTimeout)
-		err := l.driver.Ack(call, batch)
-		cancel()
-		if err != nil {
+		if err := l.driver.Ack(calls.Next(), batch); err != nil {
 			l.locked(func() { l.acks = append(batch, l.acks...) })
 			l.broke("acknowledging on", err)
 			return

@@ -1,13 +1,13 @@
 package send
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"time"
 
 	"github.com/ferry/ferry/broker/driver"
 	"github.com/ferry/ferry/broker/internal/backoff"
+	"github.com/ferry/ferry/broker/internal/deadline"
 )
 
 // wake finds a flusher for the ready queue. The lock is held.
@@ -18,19 +18,21 @@ func (p *Pipeline) wake() {
 		p.work.Signal()
 	case p.flushers < p.traits.MaxSends:
 		p.flushers++
-		p.wg.Go((&flusher{Pipeline: p}).run)
+		p.wg.Go((&flusher{Pipeline: p, calls: deadline.Rolling{Parent: p.ctx, Timeout: p.timeout}}).run)
 	}
 }
 
 // A flusher makes one Send at a time. What arrives meanwhile forms the next batch.
 type flusher struct {
 	*Pipeline
+	calls   deadline.Rolling
 	batch   []*entry // each chain's entries stand together
 	records []driver.Record
 	outages int // Sends in a row that found the broker unavailable
 }
 
 func (f *flusher) run() {
+	defer f.calls.Stop()
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	for {
@@ -88,9 +90,7 @@ func (f *flusher) gaveUp(e *entry) error {
 // flush sends the batch and settles it. The lock is held, except while it waits.
 func (f *flusher) flush() {
 	f.mu.Unlock()
-	ctx, cancel := context.WithTimeout(f.ctx, f.timeout)
-	errs := (*f.sender.Load()).Send(ctx, f.records)
-	cancel()
+	errs := (*f.sender.Load()).Send(f.calls.Next(), f.records)
 	if errs != nil && len(errs) != len(f.batch) {
 		errs = driver.FailAll(len(f.batch), fmt.Errorf("the driver gave %d results for %d records", len(errs), len(f.batch)))
 	}
@@ -132,6 +132,7 @@ func (f *flusher) flush() {
 // settleChain takes the results of consecutive entries of one key.
 func (f *flusher) settleChain(chain []*entry, errs []error, now time.Time, again *queue) {
 	var failure error
+	next := chain[len(chain)-1].successor // now, since a settled entry may be reused
 	for i, e := range chain {
 		var err error
 		if errs != nil {
@@ -162,7 +163,7 @@ func (f *flusher) settleChain(chain []*entry, errs []error, now time.Time, again
 		}
 		f.settle(e, result)
 	}
-	switch next := chain[len(chain)-1].successor; {
+	switch {
 	case next == nil:
 	case failure != nil:
 		f.failChain(next, behind(failure))
@@ -182,7 +183,9 @@ func allRejected(errs []error) bool {
 
 // failChain gives an unsent entry and all behind it the same result.
 func (f *flusher) failChain(e *entry, result error) {
-	for ; e != nil; e = e.successor {
+	for e != nil {
+		next := e.successor
 		f.settle(e, result)
+		e = next
 	}
 }

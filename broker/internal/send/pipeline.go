@@ -42,6 +42,7 @@ type entry struct {
 	state   state
 	err     error
 	cohort  *cohort
+	awaited bool // a caller watches its state, so it is not reused
 
 	successor *entry // next of the same key
 	link      *entry // next in the queue that holds it
@@ -79,6 +80,8 @@ type Pipeline struct {
 	ctx    context.Context // ends when Close gives up waiting
 	cancel context.CancelFunc
 	wg     sync.WaitGroup
+
+	calls, entries sync.Pool // for reuse; not global, since a call's channel belongs to one synctest bubble
 
 	mu             sync.Mutex
 	work           sync.Cond

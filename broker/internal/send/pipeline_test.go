@@ -57,6 +57,13 @@ func (f *fakeSender) Send(ctx context.Context, records []driver.Record) []error 
 // record reads "a1" as message 1 of key a.
 func record(name string) *driver.Record { return &driver.Record{Key: name[:1], Body: []byte(name)} }
 
+func built(record *driver.Record) func(*driver.Record) error {
+	return func(r *driver.Record) error {
+		*r = *record
+		return nil
+	}
+}
+
 func publish(ctx context.Context, p *Pipeline, names ...string) []error {
 	errs := p.Publish(ctx, len(names), func(i int, r *driver.Record) error {
 		*r = *record(names[i])
@@ -125,7 +132,7 @@ func TestResultsAreTrueAndKeysStayInOrder(t *testing.T) {
 			}
 			errs = slices.Repeat([]error{errors.New("never reported")}, len(names))
 			for i, name := range names {
-				if err := p.Enqueue(t.Context(), record(name), func(err error) { errs[i] = err }); err != nil {
+				if err := p.Enqueue(t.Context(), built(record(name)), func(err error) { errs[i] = err }); err != nil {
 					t.Fatal(err)
 				}
 			}
@@ -218,13 +225,13 @@ func TestTheAsynchronousQueueIsBounded(t *testing.T) {
 		ctx, cancel := context.WithTimeout(t.Context(), time.Millisecond)
 		defer cancel()
 		big, queued := &driver.Record{Body: make([]byte, 1<<20)}, 0
-		for p.Enqueue(ctx, big, nil) == nil {
+		for p.Enqueue(ctx, built(big), nil) == nil {
 			queued++
 		}
 		if queued != maxQueuedBytes>>20 {
 			t.Errorf("%d MiB were queued", queued)
 		}
-		if err := p.Enqueue(t.Context(), big, nil); err != nil {
+		if err := p.Enqueue(t.Context(), built(big), nil); err != nil {
 			t.Errorf("waiting for room: %v", err)
 		}
 	})
@@ -233,7 +240,7 @@ func TestTheAsynchronousQueueIsBounded(t *testing.T) {
 func TestACallbackMayPublish(t *testing.T) {
 	f := &fakeSender{traits: driver.Traits{MaxSends: 1}}
 	inBubble(t, f, func(t *testing.T, p *Pipeline) {
-		err := p.Enqueue(t.Context(), record("a1"), func(error) { publish(t.Context(), p, "a2") })
+		err := p.Enqueue(t.Context(), built(record("a1")), func(error) { publish(t.Context(), p, "a2") })
 		if err = errors.Join(err, p.Flush(t.Context())); err != nil || len(f.stored) != 2 {
 			t.Errorf("got %v, and stored %v", err, f.stored)
 		}
@@ -245,7 +252,7 @@ func TestCloseReportsEveryRecordThatItGivesUp(t *testing.T) {
 		p := New(&fakeSender{}, DefaultTimeout)
 		var errs []error
 		for _, name := range []string{"a1", "a2", "a3"} {
-			if err := p.Enqueue(t.Context(), record(name), func(err error) { errs = append(errs, err) }); err != nil {
+			if err := p.Enqueue(t.Context(), built(record(name)), func(err error) { errs = append(errs, err) }); err != nil {
 				t.Fatal(err)
 			}
 		}
@@ -264,7 +271,7 @@ func TestCloseReportsEveryRecordThatItGivesUp(t *testing.T) {
 func TestPublishWaitsForItsKeysAsynchronousRecords(t *testing.T) {
 	f := &fakeSender{}
 	inBubble(t, f, func(t *testing.T, p *Pipeline) {
-		if err := errors.Join(p.Enqueue(t.Context(), record("a1"), nil), p.Enqueue(t.Context(), record("a2"), nil), p.Enqueue(t.Context(), record("a3"), nil)); err != nil {
+		if err := errors.Join(p.Enqueue(t.Context(), built(record("a1")), nil), p.Enqueue(t.Context(), built(record("a2")), nil), p.Enqueue(t.Context(), built(record("a3")), nil)); err != nil {
 			t.Fatal(err)
 		}
 		publish(t.Context(), p, "a4")
@@ -285,7 +292,7 @@ func TestSteadyTrafficProlongsNeitherAFlushNorARefusedRecord(t *testing.T) {
 		traffic, stop := context.WithTimeout(t.Context(), time.Hour)
 		var sender sync.WaitGroup
 		sender.Go(func() {
-			for p.Enqueue(traffic, &driver.Record{}, nil) == nil {
+			for p.Enqueue(traffic, built(&driver.Record{}), nil) == nil {
 				time.Sleep(300 * time.Millisecond)
 			}
 		})

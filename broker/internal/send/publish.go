@@ -10,10 +10,14 @@ import (
 	"github.com/ferry/ferry/broker/internal/wire"
 )
 
+// maxReused is the size of the largest call whose memory is kept for another.
+const maxReused = 4096
+
 // A call is one caller waiting for its entries.
 type call struct {
 	entries   []entry
-	single    [1]entry
+	last      map[string]*entry // of each key
+	instant   [1]driver.Record
 	pending   int
 	abandoned bool
 	done      chan struct{}
@@ -24,18 +28,33 @@ type call struct {
 // build fills in record i. If it fails, it still sets the Key, so that the
 // key's later records are held back; its error is taken as a result.
 func (p *Pipeline) Publish(ctx context.Context, n int, build func(i int, r *driver.Record) error) []error {
-	c := &call{done: make(chan struct{})}
-	if c.entries = c.single[:]; n != 1 {
-		c.entries = make([]entry, n)
+	c, reused := p.calls.Get().(*call)
+	if !reused {
+		c = &call{done: make(chan struct{}, 1)}
+	}
+	c.entries = slices.Grow(c.entries, n)[:n]
+	errs := p.publish(ctx, c, build)
+	if !c.abandoned && n <= maxReused {
+		clear(c.entries)
+		clear(c.last)
+		c.entries, c.pending, c.instant = c.entries[:0], 0, [1]driver.Record{}
+		p.calls.Put(c)
+	}
+	return errs
+}
+
+func (p *Pipeline) publish(ctx context.Context, c *call, build func(int, *driver.Record) error) []error {
+	heads := c.prepare(build)
+	if p.traits.Instant && len(c.entries) == 1 && c.pending == 1 && p.sendInstantly(ctx, c) {
+		return nil
 	}
 	now := time.Now()
-	heads := c.prepare(build, now)
 
 	p.mu.Lock()
 	var ahead []*entry // asynchronous entries of the call's keys, which it must not overtake
 	for e := heads.head; e != nil && len(p.tails) > 0; e = e.link {
 		if tail := p.tails[e.record.Key]; tail != nil {
-			ahead = append(ahead, tail)
+			ahead, tail.awaited = append(ahead, tail), true
 		}
 	}
 	blocked := func() bool {
@@ -48,6 +67,7 @@ func (p *Pipeline) Publish(ctx context.Context, n int, build func(i int, r *driv
 	}
 	for i := range c.entries {
 		if e := &c.entries[i]; e.state == queued {
+			e.since = now
 			p.waiting.add(e)
 			p.enrol(e)
 		}
@@ -69,6 +89,15 @@ func (p *Pipeline) Publish(ctx context.Context, n int, build func(i int, r *driv
 	}
 }
 
+// sendInstantly spares a lone record the trip through a flusher, and reports
+// whether it was confirmed. An Instant sender that fails has stored nothing.
+func (p *Pipeline) sendInstantly(ctx context.Context, c *call) bool {
+	c.instant[0] = c.entries[0].record
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return ctx.Err() == nil && !p.closed && p.tails[c.instant[0].Key] == nil && (*p.sender.Load()).Send(ctx, c.instant[:]) == nil
+}
+
 // PublishOne checks and sends a copy of another record, which may use all the room there is.
 func (p *Pipeline) PublishOne(ctx context.Context, record *driver.Record) error {
 	errs := p.Publish(ctx, 1, func(_ int, r *driver.Record) error {
@@ -82,10 +111,13 @@ func (p *Pipeline) PublishOne(ctx context.Context, record *driver.Record) error 
 }
 
 // prepare builds the entries, chains them by key and returns the heads.
-func (c *call) prepare(build func(int, *driver.Record) error, now time.Time) (heads queue) {
+func (c *call) prepare(build func(int, *driver.Record) error) (heads queue) {
 	var last map[string]*entry
 	if len(c.entries) > 1 {
-		last = make(map[string]*entry, min(len(c.entries), 1024))
+		if c.last == nil {
+			c.last = map[string]*entry{}
+		}
+		last = c.last
 	}
 	for i := range c.entries {
 		e := &c.entries[i]
@@ -105,7 +137,7 @@ func (c *call) prepare(build func(int, *driver.Record) error, now time.Time) (he
 			e.state = settled
 			continue
 		}
-		e.call, e.since, e.size = c, now, wire.Size(key, e.record.Headers, e.record.Body)
+		e.call, e.size = c, wire.Size(key, e.record.Headers, e.record.Body)
 		c.pending++
 		if before != nil {
 			before.successor = e
@@ -138,10 +170,18 @@ func (c *call) results(unsent error) []error {
 	return errs
 }
 
-// Enqueue queues a record that has passed Check behind the others of its key,
-// waiting only for room. If it returns nil, done gets the result exactly once.
-func (p *Pipeline) Enqueue(ctx context.Context, record *driver.Record, done func(error)) error {
-	e := &entry{record: *record, done: done, since: time.Now(), size: wire.Size(record.Key, record.Headers, record.Body)}
+// Enqueue builds a record and queues it behind the others of its key, waiting
+// only for room. If it returns nil, done gets the result exactly once.
+func (p *Pipeline) Enqueue(ctx context.Context, build func(*driver.Record) error, done func(error)) error {
+	e, reused := p.entries.Get().(*entry)
+	if !reused {
+		e = new(entry)
+	}
+	record := &e.record
+	if err := build(record); err != nil {
+		return err
+	}
+	e.done, e.since, e.size = done, time.Now(), wire.Size(record.Key, record.Headers, record.Body)
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if err := p.admit(ctx, e.since, p.async.full); err != nil {
@@ -169,7 +209,7 @@ func (p *Pipeline) settle(e *entry, err error) {
 		p.waiting.remove(e)
 		e.cohort.left--
 		if c.pending--; c.pending == 0 {
-			close(c.done)
+			c.done <- struct{}{}
 		}
 		return
 	}
@@ -215,8 +255,12 @@ func (p *Pipeline) report() {
 			}
 		}
 		p.mu.Lock()
-		for e := batch.head; e != nil; e = e.link {
-			e.cohort.left--
+		for batch.head != nil {
+			e := batch.pop()
+			if e.cohort.left--; !e.awaited {
+				*e = entry{}
+				p.entries.Put(e)
+			}
 		}
 	}
 	p.reporting = false

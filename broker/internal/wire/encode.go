@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"fmt"
 	"time"
+	"unsafe"
 
 	"github.com/ferry/ferry/broker/driver"
 )
@@ -34,9 +35,10 @@ func Validate(e *Envelope) error {
 
 // Encode makes the record of a valid envelope. It shares no memory that the caller could change.
 func (l *Layout) Encode(e *Envelope) driver.Record {
+	body, stamped := cloneWithTime(e.Body, e.Time)
 	values := [len(attributes)]string{
 		specField: "1.0", idField: e.ID, sourceField: e.Source, typeField: cmp.Or(e.Type, untyped),
-		timeField: formatTime(e.Time), versionField: e.Version, routeField: e.Route,
+		timeField: stamped, versionField: e.Version, routeField: e.Route,
 		deliverAtField: formatTime(e.DeliverAt), expiresField: formatTime(e.ExpiresAt),
 		correlationField: e.CorrelationID, causationField: e.CausationID, idempotencyField: e.IdempotencyKey,
 		contentTypeField: e.ContentType,
@@ -44,7 +46,10 @@ func (l *Layout) Encode(e *Envelope) driver.Record {
 	if !l.binding.NativeKey {
 		values[keyField] = e.Key
 	}
-	count := len(e.Headers) + 1
+	count := len(e.Headers)
+	if e.Body == nil {
+		count++
+	}
 	for _, v := range &values {
 		if v != "" {
 			count++
@@ -66,5 +71,15 @@ func (l *Layout) Encode(e *Envelope) driver.Record {
 		}
 		headers = append(headers, h)
 	}
-	return driver.Record{Key: e.Key, Route: e.Route, Headers: l.fit(headers, distinct), Body: bytes.Clone(e.Body)}
+	return driver.Record{Key: e.Key, Route: e.Route, Headers: l.fit(headers, distinct), Body: body}
+}
+
+// cloneWithTime copies a body and formats a time in one allocation.
+func cloneWithTime(body []byte, t time.Time) ([]byte, string) {
+	if t.IsZero() || body == nil {
+		return bytes.Clone(body), formatTime(t)
+	}
+	n := len(body)
+	both := t.UTC().AppendFormat(append(make([]byte, 0, n+len("2006-01-02T15:04:05.999999999Z")), body...), time.RFC3339Nano)
+	return both[:n:n], unsafe.String(&both[n], len(both)-n) // nothing else can reach the time's bytes
 }

@@ -70,8 +70,11 @@ func eachRepeat(headers []driver.Header, found func(name string)) {
 // unpacked returns the headers with the packed one spread out at the end. One
 // that cannot be read stays as it is.
 func unpacked(headers []driver.Header) []driver.Header {
-	i := slices.IndexFunc(headers, func(h driver.Header) bool { return h.Name == packedHeader })
-	if i < 0 {
+	i := 0
+	for i < len(headers) && headers[i].Name != packedHeader {
+		i++
+	}
+	if i == len(headers) {
 		return headers
 	}
 	text, ok := strings.CutPrefix(headers[i].Value, packedVersion+"&")

@@ -93,6 +93,22 @@ var fields = func() map[string]field {
 }()
 
 func fieldOf(name string) field {
+	if len(name) > 3 && name[0] == 'c' && name[1] == 'e' && (name[2] == '_' || name[2] == '-') {
+		switch name[3:] { // what nearly every message has, without hashing
+		case "specversion":
+			return specField
+		case "id":
+			return idField
+		case "source":
+			return sourceField
+		case "type":
+			return typeField
+		case "time":
+			return timeField
+		case "partitionkey":
+			return keyField
+		}
+	}
 	const longest = len("cloudevents_datacontenttype")
 	if name == "" || len(name) > longest {
 		return userField

@@ -1,0 +1,92 @@
+package broker
+
+import (
+	"context"
+	"log/slog"
+	"slices"
+
+	"github.com/ferry/ferry/broker/internal/engine"
+	"github.com/ferry/ferry/broker/internal/verdict"
+)
+
+// An adapter gives the engine's messages to a subscription's handler and middleware.
+type adapter struct {
+	system    string
+	id        groupID
+	ordered   bool
+	handler   Handler
+	observers []func(context.Context, Event)
+	log       *slog.Logger
+}
+
+func newAdapter(system string, id groupID, h Handler, middleware []Middleware, log *slog.Logger) *adapter {
+	ad := &adapter{system: system, id: id, handler: h, log: log}
+	wrapped := false
+	for _, mw := range slices.Backward(middleware) {
+		if mw.Handle != nil {
+			if !wrapped {
+				ad.handler, wrapped = innermost(h), true
+			}
+			ad.handler = mw.Handle(ad.handler)
+		}
+		if mw.Observe != nil {
+			ad.observers = slices.Insert(ad.observers, 0, mw.Observe)
+		}
+	}
+	return ad
+}
+
+// innermost shows middleware a panic as an error, and notes what the middleware made of the message.
+func innermost(h Handler) Handler {
+	return func(ctx context.Context, m *Message) (err error) {
+		defer recoverInto(&err)
+		if a := attemptFrom(ctx); a != nil && m != nil {
+			a.cause.Store(new(causeOf(m)))
+		}
+		return h(ctx, m)
+	}
+}
+
+func recoverInto(err *error) {
+	if value := recover(); value != nil {
+		*err = verdict.Panicked(value)
+	}
+}
+
+func (ad *adapter) delivery(attempt int, m *Message, position Position, key string) Delivery {
+	d := Delivery{ad.system, ad.id.topic, ad.id.group, attempt, m, position, ""}
+	if ad.ordered {
+		d.OrderKey = key
+	}
+	return d
+}
+
+func (ad *adapter) handle(ctx context.Context, m *engine.Message) (err error) {
+	a, body := newAttempt(m.Body)
+	a.message.fill(&m.Envelope, body)
+	a.adapter, a.number, a.position, a.key = ad, m.Attempt, m.Position, m.Key
+	a.original, a.parent, a.deadline, a.arrived = m, ctx, m.Deadline, causeOf(&a.message)
+	a.cause.Store(&a.arrived)
+	defer a.end()
+	defer recoverInto(&err)
+	if err = ad.handler(a, &a.message); err != nil {
+		// An error whose methods panic, as a nil pointer's may, does so here and not in the engine.
+		_, _ = err.Error(), verdict.Of(err, nil)
+	}
+	return err
+}
+
+func (ad *adapter) observe(ctx context.Context, e *engine.Event) {
+	m := e.Message
+	for _, observer := range ad.observers {
+		event := Event{Step(e.Step), ad.delivery(m.Attempt, messageOf(&m.Envelope), m.Position, m.Key), e.Err, e.Delay}
+		err := func() (err error) {
+			defer recoverInto(&err)
+			observer(ctx, event)
+			return nil
+		}()
+		if err != nil {
+			ad.log.Error("ferry: a Middleware.Observe failed", "error", err, "stack", verdict.Stack(err))
+		}
+	}
+}
