@@ -68,7 +68,7 @@ func (s *slot) prepare(ctx context.Context) (free bool, err error) {
 		return false, err
 	case level != "logical":
 		return false, fmt.Errorf("%w: wal_level is %s: set it to logical, or use Outbox.Relay", core.ErrSetup, level)
-	case exists && !(ours && published):
+	case exists && (!ours || !published):
 		return false, fmt.Errorf("%w: the slot %s does not follow %q: drop it if nothing else uses it, or choose another Config.Slot",
 			core.ErrSetup, s.name, table)
 	case exists && !lost:

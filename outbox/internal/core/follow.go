@@ -43,7 +43,7 @@ type follower struct {
 func (o *Outbox) Follow(ctx context.Context, bus *broker.Bus, changes <-chan Change, confirm func(position uint64)) error {
 	work, abandon := lingering(ctx)
 	defer abandon()
-	f := &follower{Outbox: o, bus: bus, confirm: confirm, limit: o.cfg.BatchSize, more: true}
+	f := &follower{Outbox: o, bus: bus, confirm: confirm, limit: min(o.cfg.BatchSize, probeRows), more: true}
 	timer := time.NewTimer(0)
 	defer timer.Stop()
 	for ctx.Err() == nil {
@@ -86,7 +86,10 @@ func (f *follower) pass(ctx context.Context) error {
 			return fmt.Errorf("reading rows: %w", err)
 		}
 		logged := countLogged(b.rows)
-		f.limit, f.more = b.nextLimit(f.cfg.BatchSize), !whole || len(b.rows) > logged
+		f.more = !whole || len(b.rows) > logged
+		if len(seqs)+len(b.rows) > 0 {
+			f.limit = b.nextLimit(f.cfg.BatchSize)
+		}
 		out := f.deliver(ctx, f.bus, b.rows, f.hiccup)
 		finished := whole && countLogged(out.done) == logged
 		if soon := time.Now().Add(wakeGap); (len(out.failed) > 0 || logged < len(seqs)) && soon.Before(f.wakeAt) {

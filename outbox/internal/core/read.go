@@ -11,8 +11,13 @@ import (
 	"github.com/ferry/ferry/internal/sqlstore"
 )
 
-// maxBatchBytes bounds a batch, though one row always fits.
-const maxBatchBytes = 4 << 20
+const (
+	// maxBatchBytes bounds a batch, though one row always fits.
+	maxBatchBytes = 4 << 20
+	// probeRows is the limit of a first read, and of one after a failure. The rows
+	// may be so large that a full batch of them could never be read in time.
+	probeRows = 16
+)
 
 // columns are what scan takes, from the table named r.
 const columns = "r.seq, r.shard, r.due_at, r.attempts, r.requeued, r.key_hash, " +

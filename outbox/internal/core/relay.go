@@ -150,7 +150,7 @@ func (r *relay) await(ctx context.Context, e *ear, timer *time.Timer) {
 		r.gather(res)
 	case lane := <-r.granted:
 		n, _ := strconv.Atoi(lane.Tenure().Name)
-		r.slots[n] = slot{lane: lane, again: true, limit: r.cfg.BatchSize}
+		r.slots[n] = slot{lane: lane, again: true, limit: probeRows}
 	case <-e.rung:
 		r.heard(e.shards.Swap(0))
 	}
@@ -262,7 +262,9 @@ func (r *relay) startBatches(ctx context.Context) error {
 	}
 	batches, err := r.read(ctx, which, limit, backlog)
 	if err != nil {
-		r.polledAt = time.Time{}
+		for _, n := range which {
+			r.slots[n].again, r.slots[n].limit = true, probeRows
+		}
 		return fmt.Errorf("reading rows: %w", err)
 	}
 	for _, n := range which {
@@ -309,6 +311,8 @@ func (r *relay) untilNextStep() time.Duration {
 // finish records the batches in flight, and hands the shards over.
 func (r *relay) finish(ctx context.Context) {
 	r.wg.Wait()
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), stopGrace)
+	defer cancel()
 	if err := r.settleResults(ctx); err != nil {
 		r.cfg.Logger.Warn("ferry: the outbox relay stopped before recording its last batches, which will be sent again", "error", err)
 	}
@@ -317,7 +321,5 @@ func (r *relay) finish(ctx context.Context) {
 			_ = s.lane.Close(ctx, nil)
 		}
 	}
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), stopGrace)
-	defer cancel()
 	_ = r.member.Close(ctx) // otherwise the leases run out
 }

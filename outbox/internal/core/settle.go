@@ -105,7 +105,9 @@ func (o *Outbox) setAside(ctx context.Context, failed []failure) error {
 			if !f.parked {
 				change = fmt.Sprintf("state = 'waiting', wake_at = {now} + %d", f.wait.Microseconds())
 			}
-			update := "UPDATE " + o.using("PRIMARY") + " SET " + change + ", blocks = key_hash, attempts = ?, error = ? WHERE state = 'ready' AND " + these(rows)
+			// Asking for state = 'ready' would let PostgreSQL walk that index from end to end.
+			update := "UPDATE " + o.using("PRIMARY") + " SET " + change + ", blocks = key_hash, attempts = ?, error = ?" +
+				" WHERE state NOT IN ('waiting', 'parked', 'held') AND " + these(rows)
 			if _, err := tx.Exec(ctx, o.table.SQL(update), f.attempts, sqlstore.Text(f.cause, maxCause)); err != nil {
 				return err
 			}
@@ -159,12 +161,12 @@ func (o *Outbox) wake(ctx context.Context) (time.Duration, error) {
 	if next[0] > 0 {
 		return time.Duration(min(next[0], o.cfg.PollInterval.Microseconds())) * time.Microsecond, nil
 	}
-	const due = " WHERE wake_at <= {now}"
-	seqs, err := o.numbers(ctx, o.db, fmt.Sprintf("SELECT seq FROM %s%s ORDER BY wake_at LIMIT %d", o.using("wake"), due, wakeLimit))
+	seqs, err := o.numbers(ctx, o.db, fmt.Sprintf("SELECT seq FROM %s WHERE wake_at <= {now} ORDER BY wake_at LIMIT %d", o.using("wake"), wakeLimit))
 	if err != nil || len(seqs) == 0 {
 		return 0, err
 	}
-	if err := o.exec(ctx, "UPDATE "+o.using("PRIMARY")+" SET "+requeue+due+" AND seq"+among(seqs)); err != nil {
+	// The subtraction keeps the planner from the index, where a million rows may be due at once.
+	if err := o.exec(ctx, "UPDATE "+o.using("PRIMARY")+" SET "+requeue+" WHERE wake_at - {now} <= 0 AND seq"+among(seqs)); err != nil {
 		return 0, err
 	}
 	o.bell.ring(allShards)
