@@ -79,7 +79,7 @@ func TestCDCRecoversFromALostSlot(t *testing.T) {
 		r.relay() // both try to make it
 		r.commit(numbered("a", 5, 10)...)
 		r.awaitEmpty()
-		r.tap.wantExactly(t, "a", upTo(10)...)
+		wantInOrder(t, "a", r.tap.arrivals()["a"], 10)
 	})
 }
 
