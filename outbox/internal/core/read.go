@@ -104,13 +104,15 @@ func (o *Outbox) readSQL(which []int64, limit int, backlog bool) (query string, 
 		}
 		return query, []any{"{" + join(which) + "}", limit}
 	}
-	form := "(SELECT " + columns + " FROM {table} r FORCE INDEX (ready) WHERE %s)"
 	if o.table.Dialect == sqlstore.SQLite {
-		form = "SELECT * FROM (SELECT " + columns + " FROM {table} r INDEXED BY {bare_ready} WHERE %s)"
+		// The leases serve as a list of shards, and CROSS JOIN keeps them the outer loop.
+		return "SELECT " + columns + " FROM {table_leases} s CROSS JOIN {table} r WHERE s.shard" + among(which) +
+			" AND r.seq IN (SELECT seq FROM {table} INDEXED BY {bare_ready} WHERE state = 'ready' AND shard = s.shard ORDER BY seq LIMIT ?)", []any{limit}
 	}
 	parts := make([]string, len(which))
 	for i, shard := range which {
-		parts[i] = fmt.Sprintf(form, fmt.Sprintf("r.state = 'ready' AND r.shard = %d ORDER BY r.seq LIMIT %d", shard, limit))
+		parts[i] = fmt.Sprintf("(SELECT %s FROM {table} r FORCE INDEX (ready) WHERE r.state = 'ready' AND r.shard = %d ORDER BY r.seq LIMIT %d)",
+			columns, shard, limit)
 	}
 	return strings.Join(parts, " UNION ALL "), nil
 }
