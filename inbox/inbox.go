@@ -65,6 +65,8 @@ type Config struct {
 	// PollInterval is how often a subscription looks for keys that another process
 	// has redriven; the default is 1s. A dead member's redrive resumes after ten.
 	PollInterval time.Duration
+	// OnDuplicate, if set, is called in the handler's context for each message that is dropped.
+	OnDuplicate func(context.Context, *broker.Message)
 }
 
 // Inbox is a set of tables that any number of subscriptions and processes share.

@@ -25,12 +25,17 @@ var errNo = errors.New("no")
 
 func TestEachGroupAppliesAnEventOnce(t *testing.T) {
 	each(t, flavours, inbox.Config{}, func(t *testing.T, w *world) {
+		var dropped atomic.Int32
+		w.cfg.OnDuplicate = func(context.Context, *broker.Message) { dropped.Add(1) }
+		w.in = w.inboxOn(w.Database)
 		for _, s := range []broker.Subscription{{Topic: "t", Group: "a"}, {Topic: "t", Group: "b"}, {Topic: "u", Group: "a"}} {
 			w.join(options{sub: s, in: w.in}, func(ctx context.Context, _ *broker.Message) error {
 				return w.book(ctx, &broker.Message{Body: []byte(s.Topic + s.Group)})
 			}).deliver(named("k-1", "k-1")...)
 		}
-		w.wantLedger("ta", "tb", "ua")
+		if w.wantLedger("ta", "tb", "ua"); dropped.Load() != 3 {
+			t.Errorf("%d duplicates were reported, want 3", dropped.Load())
+		}
 	})
 }
 

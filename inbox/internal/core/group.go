@@ -44,7 +44,7 @@ type seat struct {
 	left   <-chan struct{}
 	turn   chan turn // unbuffered: whoever takes a turn answers on ran
 	ran    chan error
-	result chan bool // whether the message is finished
+	result chan standing
 }
 
 type turn struct {
@@ -69,9 +69,9 @@ func (g *grouper) learn(ctx context.Context, committing bool, err error) {
 	}
 }
 
-// join reports whether a group finished the message. If not, the message is as it was.
-func (g *grouper) join(ctx context.Context, id identity, m *broker.Message) bool {
-	s := &seat{id: id, left: ctx.Done(), turn: make(chan turn), ran: make(chan error, 1), result: make(chan bool, 1)}
+// join returns what a group made of the message. If it is still fresh, it is as it was.
+func (g *grouper) join(ctx context.Context, id identity, m *broker.Message) standing {
+	s := &seat{id: id, left: ctx.Done(), turn: make(chan turn), ran: make(chan error, 1), result: make(chan standing, 1)}
 	g.mu.Lock()
 	if g.queue = append(g.queue, s); g.leaders < g.maxOpen {
 		g.leaders++
@@ -85,14 +85,14 @@ func (g *grouper) join(ctx context.Context, id identity, m *broker.Message) bool
 		case t := <-s.turn:
 			g.takeTurn(ctx, s, t, m)
 			continue
-		case finished := <-s.result:
-			if finished {
-				return true
+		case result := <-s.result:
+			if result != fresh {
+				return result
 			}
 		case <-s.left:
 		}
 		*m = before
-		return false
+		return fresh
 	}
 }
 
@@ -111,7 +111,14 @@ func (g *grouper) lead() {
 	for seats := g.take(); seats != nil; seats = g.take() {
 		standings, committed := g.transact(seats)
 		for i, s := range seats {
-			s.result <- standings != nil && (standings[i] == duplicate || (standings[i] == fresh && committed))
+			switch {
+			case standings != nil && standings[i] != fresh:
+				s.result <- standings[i]
+			case committed:
+				s.result <- applied
+			default:
+				s.result <- fresh
+			}
 		}
 	}
 }

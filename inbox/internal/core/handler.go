@@ -72,8 +72,13 @@ func (a *attempt) run(ctx context.Context) error {
 	if a.groups == nil || !a.groups.open() || a.delivery.Attempt > 1 || a.notes.get(a.id.event).alone {
 		return a.alone(ctx)
 	}
-	if a.groups.join(ctx, a.id, a.message) {
+	switch a.groups.join(ctx, a.id, a.message) {
+	case applied:
 		return nil
+	case duplicate:
+		return a.drop(ctx)
+	case behind:
+		return a.queueBehind(ctx)
 	}
 	// Its group failed, perhaps through no fault of its own, and used some of its time.
 	a.notes.change(a.id.event, func(n *note) { n.alone = true })
@@ -91,11 +96,19 @@ func (a *attempt) alone(ctx context.Context) error {
 	case err != nil:
 		return a.postpone(ctx, err)
 	case standings[0] == duplicate:
-		return nil
+		return a.drop(ctx)
 	case standings[0] == behind:
 		return a.queueBehind(ctx)
 	}
 	return a.apply(ctx, tx)
+}
+
+// drop acknowledges a duplicate.
+func (a *attempt) drop(ctx context.Context) error {
+	if hook := a.in.cfg.OnDuplicate; hook != nil {
+		hook(ctx, a.message)
+	}
+	return nil
 }
 
 // apply runs the handler in a transaction that has claimed the message, and ends it.

@@ -42,6 +42,7 @@ type Config struct {
 	GroupsAtOnce int
 	NoParking    bool
 	PollInterval time.Duration
+	OnDuplicate  func(context.Context, *broker.Message)
 }
 
 func (c *Config) complete() error {

@@ -50,9 +50,10 @@ func (a *attempt) queueBehind(ctx context.Context) error {
 	if err != nil {
 		return a.postpone(ctx, fmt.Errorf("storing a message behind its parked key: %w", err))
 	}
-	if stored {
-		a.in.logger(from).Info("ferry: message stored behind its parked key", "id", a.message.ID)
+	if !stored {
+		return a.drop(ctx)
 	}
+	a.in.logger(from).Info("ferry: message stored behind its parked key", "id", a.message.ID)
 	return nil
 }
 

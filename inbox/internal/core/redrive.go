@@ -100,6 +100,7 @@ func (a *attempt) redrive(ctx context.Context, r *replay) error {
 		if err := tx.Commit(ctx); err != nil {
 			return a.postpone(ctx, err)
 		}
+		_ = a.drop(ctx)
 	}
 	r.settled.Store(true)
 	return nil

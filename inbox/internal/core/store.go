@@ -63,7 +63,8 @@ type standing uint8
 const (
 	fresh standing = iota
 	duplicate
-	behind // its key is parked
+	behind  // its key is parked
+	applied // by its group
 )
 
 var errContended = errors.New("other transactions keep claiming the same messages")
@@ -179,12 +180,14 @@ func (s *store) claim(ctx context.Context, q sqlstore.Querier, rows, keys []dige
 		statement, args = s.claimOne, []any{rows[0][:], s.retention, keys[0][:]}
 	case s.Dialect == sqlstore.Postgres:
 		statement, args = s.claimMany, pack(pack([]any{s.retention}, rows), keys)
-	default:
-		verb := "INSERT OR IGNORE"
-		if s.Dialect == sqlstore.MySQL {
-			verb = "INSERT IGNORE"
+	case s.Dialect == sqlstore.SQLite: // it compiles each statement anew, and one clock is far cheaper than many
+		statement = s.SQL("INSERT OR IGNORE INTO {table} (id, expires_at) SELECT column1, {now} + ? FROM (VALUES " + sqlstore.List("(?)", len(rows)) + ")")
+		args = []any{s.retention}
+		for i := range rows {
+			args = append(args, rows[i][:])
 		}
-		statement = s.SQL(verb + " INTO {table} (id, expires_at) VALUES " + sqlstore.List("(?, {now} + ?)", len(rows)))
+	default:
+		statement = s.SQL("INSERT IGNORE INTO {table} (id, expires_at) VALUES " + sqlstore.List("(?, {now} + ?)", len(rows)))
 		for i := range rows {
 			args = append(args, rows[i][:], s.retention)
 		}
