@@ -104,6 +104,8 @@ func parseOrder(text []byte) (o Order, err error) {
 		return o, fmt.Errorf("it is not one JSON object: %w", err)
 	case o.ID == "" || o.Account == "":
 		return o, errors.New(`it needs an "id" and an "account"`)
+	case strings.ContainsRune(o.ID+o.Account, 0):
+		return o, errors.New(`its "id" or "account" has a NUL character, which not every database can store`)
 	case o.Cents <= 0 || o.Cents > maxCents:
 		return o, fmt.Errorf(`it needs "cents" from 1 to %d`, int64(maxCents))
 	}

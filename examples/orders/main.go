@@ -1,15 +1,17 @@
-// Command orders publishes orders to two groups, billing and analytics, and
-// prints what became of them.
+// Command orders takes orders along the whole path: a table and an outbox in the
+// shop's database, a broker, and for each of two groups, billing and analytics, an
+// inbox and a ledger. It then prints what became of them.
 //
-//	go run ./examples/orders [-url URL] [FILE | -]
+//	go run ./examples/orders [-url URL] [-db URL] [FILE | -]
 //
 // Each line of input is an order such as
 //
 //	{"id": "o-1", "account": "acct-1", "cents": 1250}
 //
 // An order with "card": "flaky" fails twice in billing and then succeeds; one
-// with "card": "declined" is dead-lettered there. A repeated id is dropped.
-// Without input it runs a bundled sample, and without -url an embedded JetStream server.
+// with "card": "declined" is dead-lettered there, which parks its account until the
+// program discards it. A repeated id is dropped. Without input it runs a bundled
+// sample, without -url an embedded JetStream server, and without -db embedded SQLite.
 package main
 
 import (
@@ -39,6 +41,7 @@ func run(ctx context.Context, args []string, stdin *os.File, stdout, stderr io.W
 	flags := flag.NewFlagSet("orders", flag.ContinueOnError)
 	flags.SetOutput(stderr)
 	url := flags.String("url", "", "the broker, such as kafka://localhost:9092 (default: an embedded JetStream server)")
+	database := flags.String("db", "", "a postgres:// or mysql:// URL, where tables named ferry_example_* are created (default: embedded SQLite)")
 	topic := flags.String("topic", "ferry-example-orders", "the topic, which is created if it is missing")
 	flags.Usage = func() {
 		fmt.Fprintln(stderr, "usage: orders [flags] [FILE | -]\n\n"+
@@ -56,6 +59,11 @@ func run(ctx context.Context, args []string, stdin *os.File, stdout, stderr io.W
 		return err
 	}
 	defer input.Close()
+	db, err := openDatabases(ctx, *database)
+	if err != nil {
+		return err
+	}
+	defer db.close()
 	if *url == "" {
 		server, err := natstest.New()
 		if err != nil {
@@ -64,9 +72,9 @@ func run(ctx context.Context, args []string, stdin *os.File, stdout, stderr io.W
 		defer server.Close()
 		*url = server.URL()
 	}
-	s := newShop(*topic, stderr)
-	if err = s.trade(ctx, *url, input); s.tally.lines > 0 || err == nil {
-		s.tally.print(stdout, name)
+	t := newTrade(db, *topic, stderr)
+	if err = t.conduct(ctx, *url, input); t.tally.lines > 0 || err == nil {
+		t.tally.print(stdout, name)
 	}
 	return err
 }

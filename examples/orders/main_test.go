@@ -2,13 +2,18 @@ package main
 
 import (
 	"crypto/rand"
+	"fmt"
+	"net/url"
 	"os"
 	"path/filepath"
 	"strings"
 	"sync"
 	"testing"
 
+	"github.com/ferry/ferry/internal/proxy"
 	"github.com/ferry/ferry/internal/servers"
+	"github.com/ferry/ferry/internal/sqlstore"
+	"github.com/ferry/ferry/internal/sqlstore/sqltest"
 )
 
 const sampleSummary = `8 lines: 8 published, 0 malformed
@@ -66,6 +71,52 @@ func TestSampleGivesTheSameCountsOnEveryBroker(t *testing.T) {
 				t.Errorf("got %v and\n%s\n%s", err, summary, log)
 			}
 		})
+	}
+}
+
+func TestSampleGivesTheSameCountsOnEveryDatabaseAndEveryRun(t *testing.T) {
+	for dialect, kind := range map[sqlstore.Dialect]*servers.Kind{sqlstore.Postgres: servers.Postgres, sqlstore.MySQL: servers.MySQL} {
+		t.Run(kind.Name, func(t *testing.T) {
+			db := sqltest.New(t, dialect)
+			address, err := url.Parse(servers.Shared(t, kind).URL)
+			if err != nil {
+				t.Fatal(err)
+			}
+			address.Path = db.Name
+			for range 2 {
+				if summary, log, err := orders(t, "", "-db", address.String()); err != nil || summary != sampleSummary {
+					t.Errorf("got %v and\n%s\n%s", err, summary, log)
+				}
+			}
+			if n := db.Int(t, "SELECT COUNT(*) FROM ferry_example_orders"); n != 16 {
+				t.Errorf("%d orders are stored, want 16", n)
+			}
+		})
+	}
+}
+
+func TestCountsAddUpWhenManyAccountsAreParked(t *testing.T) {
+	var input strings.Builder
+	for i := range 600 {
+		card := map[int]string{7: "declined", 8: "flaky"}[i%100]
+		fmt.Fprintf(&input, `{"id": "o-%d", "account": "a-%d", "cents": 1, "card": %q}`+"\n", i%500, i%50, card)
+	}
+	summary, log, err := orders(t, input.String(), "-url", "mem://many")
+	// A repeat of a declined order is no duplicate, since the first took no effect.
+	want := "600 lines: 600 published, 0 malformed group handled duplicates dead-lettered retries cents billing 495 99 6 10 495 analytics 500 100 0 0 500"
+	if err != nil || strings.Join(strings.Fields(summary), " ") != want {
+		t.Errorf("got %v and\n%s\n%s", err, summary, log)
+	}
+}
+
+func TestBadDatabaseIsNamedWithoutItsPassword(t *testing.T) {
+	closed := proxy.Start(t, "")
+	closed.Refuse(true)
+	for _, prefix := range []string{"postgres://u:secret@", "mysql://u:secret@", "oracle://u:secret@", "postgres://u:secret%@"} {
+		_, _, err := orders(t, "", "-db", prefix+closed.Addr()+"/db")
+		if err == nil || !strings.Contains(err.Error(), "-db") || strings.Contains(err.Error(), "secret") {
+			t.Errorf("%s gave %v", prefix, err)
+		}
 	}
 }
 

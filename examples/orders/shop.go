@@ -2,19 +2,19 @@ package main
 
 import (
 	"context"
-	"crypto/rand"
-	"errors"
 	"fmt"
 	"io"
-	"log/slog"
-	"time"
 
 	"github.com/ferry/ferry/broker"
-	"github.com/ferry/ferry/middleware"
+	"github.com/ferry/ferry/outbox"
 )
 
-// maxCents keeps any realistic total within an int64.
-const maxCents = 1e11
+const (
+	// maxCents keeps any realistic total within an int64.
+	maxCents = 1e11
+	// batchSize is how many orders share a transaction.
+	batchSize = 250
+)
 
 // Order is the contract between the shop and its two groups.
 type Order struct {
@@ -24,60 +24,32 @@ type Order struct {
 	Card    string `json:"card,omitempty"`
 }
 
-func bill(ctx context.Context, o Order) error {
-	switch {
-	case o.Card == "declined":
-		return broker.Permanent(errors.New("the card was declined"))
-	case o.Card == "flaky" && broker.DeliveryFrom(ctx).Attempt <= 2:
-		return errors.New("the card's bank did not answer")
-	}
-	return nil
+func ordersOn(topic string) broker.Topic[Order] {
+	return broker.Topic[Order]{Name: topic, Type: "order.placed", Version: "1", Key: func(o Order) string { return o.Account }}
 }
 
-func analyse(context.Context, Order) error { return nil }
-
+// A shop stores orders, each in one transaction with the message that announces it.
 type shop struct {
-	orders broker.Topic[Order]
-	run    string // tells this run's orders from those that an interrupted one left
-	tally  *tally
-	log    *slog.Logger
+	*trade
+	outbox *outbox.Outbox
 }
 
-func newShop(topic string, stderr io.Writer) *shop {
-	return &shop{
-		orders: broker.Topic[Order]{Name: topic, Type: "order.placed", Version: "1", Key: func(o Order) string { return o.Account }},
-		run:    rand.Text(), tally: newTally("billing", "analytics"), log: slog.New(slog.NewTextHandler(stderr, nil)),
-	}
-}
-
-// trade publishes the input, and returns once both groups have dealt with all of it.
-func (s *shop) trade(ctx context.Context, url string, input io.Reader) (err error) {
-	bus, err := broker.Open(ctx, url, broker.Config{Source: "shop", Provision: true, Logger: s.log, Middleware: []broker.Middleware{
-		{Handle: s.skipOtherRuns, Observe: s.tally.observe},
-		middleware.Retry(middleware.RetryPolicy{MaxAttempts: 3, Initial: 50 * time.Millisecond}),
-		middleware.Idempotent(middleware.IdempotentConfig{Store: middleware.NewMemoryStore(1 << 20), OnDuplicate: s.tally.duplicate}),
-	}})
+func openShop(ctx context.Context, t *trade) (*shop, error) {
+	ob, err := outbox.New(t.db.shop, outbox.Config{Dialect: t.db.dialect, Source: "shop", Table: "ferry_example_outbox", Logger: t.log})
 	if err != nil {
-		return err
+		return nil, err
 	}
-	defer func() { err = errors.Join(err, bus.Close()) }()
-	for group, work := range map[string]func(context.Context, Order) error{"billing": bill, "analytics": analyse} {
-		_, err := bus.Subscribe(ctx, broker.Subscription{Topic: s.orders.Name, Group: group}, s.orders.Handler(s.tally.counting(work)))
-		if err != nil {
-			return err
-		}
+	if err := ob.Migrate(ctx); err != nil {
+		return nil, err
 	}
-	running, stop := context.WithCancel(ctx)
-	ran := make(chan error, 1)
-	go func() { ran <- bus.Run(running) }()
-	if err = s.publish(ctx, bus, input); err == nil {
-		err = s.tally.wait(ctx, bus)
-	}
-	stop()
-	return errors.Join(err, <-ran)
+	_, err = t.db.shop.ExecContext(ctx,
+		"CREATE TABLE IF NOT EXISTS ferry_example_orders (run varchar(26), line bigint, id text, account text, cents bigint)")
+	return &shop{t, ob}, err
 }
 
-func (s *shop) publish(ctx context.Context, bus *broker.Bus, input io.Reader) error {
+// take stores every order of the input.
+func (s *shop) take(ctx context.Context, input io.Reader) error {
+	var batch []line
 	for l, err := range readOrders(input) {
 		if err != nil {
 			return err
@@ -86,23 +58,63 @@ func (s *shop) publish(ctx context.Context, bus *broker.Bus, input io.Reader) er
 			s.log.Warn(fmt.Sprintf("line %d is malformed", l.number), "error", l.malformed)
 			continue
 		}
-		m, err := s.orders.Encode(ctx, l.order)
+		if batch = append(batch, l); len(batch) == batchSize {
+			if err := s.store(ctx, batch); err != nil {
+				return err
+			}
+			batch = batch[:0]
+		}
+	}
+	return s.store(ctx, batch)
+}
+
+func (s *shop) store(ctx context.Context, batch []line) error {
+	if len(batch) == 0 {
+		return nil
+	}
+	if err := s.transact(ctx, batch); err != nil {
+		return fmt.Errorf("storing lines %d to %d: %w", batch[0].number, batch[len(batch)-1].number, err)
+	}
+	s.tally.publish(len(batch))
+	return nil
+}
+
+func (s *shop) transact(ctx context.Context, batch []line) error {
+	tx, err := s.db.shop.BeginTx(ctx, nil)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = tx.Rollback() }()
+	insert, err := tx.PrepareContext(ctx, s.db.sql("INSERT INTO ferry_example_orders VALUES (?, ?, ?, ?, ?)"))
+	if err != nil {
+		return err
+	}
+	msgs := make([]*broker.Message, len(batch))
+	for i, l := range batch {
+		if _, err := insert.ExecContext(ctx, s.run, l.number, l.order.ID, l.order.Account, l.order.Cents); err != nil {
+			return err
+		}
+		if msgs[i], err = s.orders.Encode(ctx, l.order); err != nil {
+			return err
+		}
+		// A real shop would use the order's ID alone. Here each run starts afresh.
+		msgs[i].IdempotencyKey, msgs[i].CorrelationID = l.order.ID+"/"+s.run, s.run
+	}
+	if err := s.outbox.In(tx).Publish(ctx, s.orders.Name, msgs...); err != nil {
+		return err
+	}
+	return tx.Commit()
+}
+
+// stuck returns an error if the relay has given up on an order.
+func (s *shop) stuck(ctx context.Context) error {
+	for p, err := range s.outbox.Parked(ctx) {
 		if err != nil {
 			return err
 		}
-		m.IdempotencyKey, m.CorrelationID = l.order.ID, s.run
-		if err := bus.PublishAsync(ctx, s.orders.Name, m, s.tally.published); err != nil {
-			return fmt.Errorf("line %d: %w", l.number, err)
+		if p.Message.CorrelationID == s.run {
+			return fmt.Errorf("the broker refuses an order of the account %.80q: %s", p.Message.Key, p.Error)
 		}
 	}
-	return bus.Flush(ctx)
-}
-
-func (s *shop) skipOtherRuns(next broker.Handler) broker.Handler {
-	return func(ctx context.Context, m *broker.Message) error {
-		if m.CorrelationID != s.run {
-			return nil
-		}
-		return next(ctx, m)
-	}
+	return nil
 }
