@@ -112,7 +112,7 @@ func (g *grouper) lead() {
 		standings, committed := g.transact(seats)
 		for i, s := range seats {
 			switch {
-			case standings != nil && standings[i] != fresh:
+			case i < len(standings) && standings[i] != fresh:
 				s.result <- standings[i]
 			case committed:
 				s.result <- applied
@@ -155,11 +155,12 @@ func (g *grouper) transact(seats []*seat) (standings []standing, committed bool)
 	for i, s := range seats {
 		ids[i] = s.id
 	}
-	tx, standings, err := g.store.admit(ctx, ids)
+	tx, standings, _ := g.store.admit(ctx, ids) // each message meets any error again when it runs alone
 	if tx == nil {
 		return standings, false
 	}
-	if err = g.runTurns(ctx, tx, seats, standings); err == nil && limit.Stop() {
+	err := g.runTurns(ctx, tx, seats, standings)
+	if err == nil && limit.Stop() {
 		err = tx.Commit(ctx)
 		committed = err == nil
 	} else {
