@@ -120,7 +120,11 @@ func setupError(doing string, err error) error {
 // pause backs off after the given number of failures, and reports whether ctx is still live.
 func pause(ctx context.Context, failures int) bool {
 	d := 50 * time.Millisecond << min(failures, 5)
-	timer := time.NewTimer(d/2 + rand.N(d/2))
+	return sleep(ctx, d/2+rand.N(d/2))
+}
+
+func sleep(ctx context.Context, d time.Duration) bool {
+	timer := time.NewTimer(d)
 	defer timer.Stop()
 	select {
 	case <-timer.C:

@@ -156,16 +156,23 @@ func (g *group) fanOut(ctx context.Context, t *topic) (*queue, error) {
 		return nil, err
 	}
 	name := groupQueueName(t, spec)
+	// SQS wants a dead-letter queue of the same kind.
+	backstop := spec.Create && !spec.Inspect && t.fifo() != d.cfg.Standard
 	q, err := d.findQueue(ctx, name)
 	if notFound(err) {
 		if !spec.Create {
 			return nil, driver.Errorf(driver.ErrNotFound,
 				"group %q of topic %q does not exist: create queue %s and subscribe it, set Provision, or name a queue with sqs.Queue", spec.Name, spec.Topic, name)
 		}
-		q, err = d.createQueue(ctx, name, d.cfg.Retention)
+		given := fedBy(t, name)
+		if backstop {
+			if given["RedrivePolicy"], err = d.backstop(ctx, spec); err != nil {
+				return nil, err
+			}
+		}
+		q, err = d.createQueue(ctx, name, d.cfg.Retention, given)
 	}
-	// SQS wants a dead-letter queue of the same kind.
-	if err == nil && spec.Create && !spec.Inspect && q.fifo() != d.cfg.Standard {
+	if err == nil && backstop {
 		err = d.addBackstop(ctx, q, spec)
 	}
 	if err != nil {

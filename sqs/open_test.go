@@ -1,6 +1,7 @@
 package sqs_test
 
 import (
+	"context"
 	"crypto/tls"
 	"encoding/pem"
 	"fmt"
@@ -15,7 +16,9 @@ import (
 	"sync/atomic"
 	"testing"
 
+	"github.com/aws/aws-sdk-go-v2/aws"
 	awssqs "github.com/aws/aws-sdk-go-v2/service/sqs"
+	"github.com/aws/smithy-go"
 
 	"github.com/ferry/ferry/broker/driver"
 	"github.com/ferry/ferry/internal/servers"
@@ -167,9 +170,24 @@ func TestOwnClients(t *testing.T) {
 
 func TestServerWithoutSNSNamesTheWayOut(t *testing.T) {
 	t.Parallel()
-	d, err := sqs.New(t.Context(), sqs.Config{Region: "us-east-1", Endpoint: "http://" + servers.Shared(t, servers.SQS).Addr})
-	check(t, err)
-	defer d.Close(t.Context())
-	_, err = d.Topic(t.Context(), driver.TopicSpec{Name: "orders"})
-	wantError(t, err, "bare=true")
+	for _, account := range []string{"", "000000000000"} {
+		d, err := sqs.New(t.Context(), sqs.Config{Region: "us-east-1", Endpoint: "http://" + servers.Shared(t, servers.SQS).Addr, Account: account})
+		check(t, err)
+		_, err = d.Topic(t.Context(), driver.TopicSpec{Name: "orders"})
+		wantKind(t, err, driver.ErrUnsupported, "add bare=true")
+		check(t, d.Close(t.Context()))
+	}
+}
+
+func TestRefusalToIssueCredentialsIsNotQuoted(t *testing.T) {
+	t.Parallel()
+	s, _ := doorman(t, "test")
+	s.Start()
+	refusing := aws.CredentialsProviderFunc(func(context.Context) (aws.Credentials, error) {
+		return aws.Credentials{}, &smithy.GenericAPIError{Code: "SignatureDoesNotMatch", Message: "x-amz-security-token:SECRET"}
+	})
+	_, err := sqs.New(t.Context(), sqs.Config{Region: "us-east-1", Endpoint: s.URL, Credentials: refusing})
+	if wantError(t, err, "SignatureDoesNotMatch"); strings.Contains(err.Error(), "token:SECRET") {
+		t.Errorf("the error has a secret in it: %v", err)
+	}
 }

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"path"
+	"regexp"
 	"strconv"
 	"strings"
 	"time"
@@ -20,6 +21,8 @@ import (
 const (
 	formatTag = "ferry-format" // marks a queue as made here, by this version of the mapping
 	groupTag  = "ferry-group"  // names the one group of a topic that is a queue
+
+	policyVersion = "2012-10-17"
 )
 
 // queue is an SQS queue as it was when looked up.
@@ -40,8 +43,33 @@ func sizeLimit(attributes map[string]string) int {
 	return defaultMaxSize
 }
 
+var awsQueueURL = regexp.MustCompile(`^https?://(?:[^/]*\.)?([a-z]+(?:-[a-z]+)+-[0-9]+)\.(?:[^/]*\.)?(?:amazonaws\.[a-z.]+|api\.aws)/`)
+
+// regionOf returns the region in a queue's ARN or in its URL at AWS, or "".
+func regionOf(ref string) string {
+	if parsed, err := arn.Parse(ref); err == nil {
+		return parsed.Region
+	}
+	if match := awsQueueURL.FindStringSubmatch(ref); match != nil {
+		return match[1]
+	}
+	return ""
+}
+
 // findQueue looks up a queue by URL, ARN or name.
 func (d *Driver) findQueue(ctx context.Context, ref string) (*queue, error) {
+	q, err := d.describeQueue(ctx, ref)
+	// The client asks its own region whatever ref says, and may find a namesake.
+	// The queue's own word counts too, since an emulator can make up a region.
+	wanted, own := regionOf(ref), d.sqs.Options().Region
+	mismatched := notFound(err) || refused(err) || (err == nil && regionOf(q.arn()) != wanted)
+	if wanted != "" && wanted != own && mismatched {
+		return nil, driver.Errorf(driver.ErrUnsupported, "queue %s is in region %s, and this connection is to %s: open another for that region", ref, wanted, own)
+	}
+	return q, err
+}
+
+func (d *Driver) describeQueue(ctx context.Context, ref string) (*queue, error) {
 	q := &queue{url: ref}
 	fail := func(err error) (*queue, error) {
 		if missing(err) {
@@ -70,7 +98,30 @@ func (d *Driver) findQueue(ctx context.Context, ref string) (*queue, error) {
 	return q, nil
 }
 
-func (d *Driver) createQueue(ctx context.Context, name string, retention time.Duration) (*queue, error) {
+// document is a JSON attribute of a queue.
+type document map[string]any
+
+func (doc document) text(attribute, queue string) (string, error) {
+	text, err := json.Marshal(doc)
+	if err != nil {
+		return "", fmt.Errorf("encoding the %s of queue %s: %w", attribute, queue, err)
+	}
+	return string(text), nil
+}
+
+// policies are the documents that a queue is made with, by attribute.
+type policies map[string]document
+
+// fedBy admits a topic to a new queue from the start. AWS takes up to a minute
+// to apply a later policy, and SNS drops messages meanwhile.
+func fedBy(t *topic, queue string) policies {
+	source, _ := arn.Parse(t.arn) // SNS has accepted it
+	// The queue has no ARN yet, and its policy covers no other queue.
+	resource := arn.ARN{Partition: source.Partition, Service: "sqs", Region: "*", AccountID: "*", Resource: queue}
+	return policies{"Policy": {"Version": policyVersion, "Statement": []document{admit(t, resource.String())}}}
+}
+
+func (d *Driver) createQueue(ctx context.Context, name string, retention time.Duration, given policies) (*queue, error) {
 	attributes := map[string]string{
 		"MessageRetentionPeriod": strconv.Itoa(int(seconds(retention))),
 		"VisibilityTimeout":      strconv.Itoa(int(seconds(d.cfg.Lease))),
@@ -80,11 +131,21 @@ func (d *Driver) createQueue(ctx context.Context, name string, retention time.Du
 		// High-throughput mode; otherwise the queue stops at 300 calls a second.
 		attributes["DeduplicationScope"], attributes["FifoThroughputLimit"] = "messageGroup", "perMessageGroupId"
 	}
-	_, err := d.sqs.CreateQueue(ctx, &sqs.CreateQueueInput{QueueName: &name, Attributes: attributes, Tags: map[string]string{formatTag: "1"}})
+	for attribute, value := range given {
+		text, err := value.text(attribute, name)
+		if err != nil {
+			return nil, err
+		}
+		attributes[attribute] = text
+	}
+	out, err := d.sqs.CreateQueue(ctx, &sqs.CreateQueueInput{QueueName: &name, Attributes: attributes, Tags: map[string]string{formatTag: "1"}})
 	if c := code(err); err != nil && c != "QueueAlreadyExists" && c != "QueueNameExists" {
 		return nil, setupError("creating queue "+name, err)
 	}
-	// SQS may not know a new queue for a second or so.
+	// AWS, unlike an emulator, needs a second before a new queue is used, and sometimes more.
+	if err == nil && regionOf(aws.ToString(out.QueueUrl)) != "" {
+		sleep(ctx, time.Second)
+	}
 	for failures := 0; ; failures++ {
 		q, err := d.findQueue(ctx, name)
 		if !notFound(err) || failures == 6 || !pause(ctx, failures) {
@@ -93,20 +154,20 @@ func (d *Driver) createQueue(ctx context.Context, name string, retention time.Du
 	}
 }
 
-func (d *Driver) findOrCreateQueue(ctx context.Context, name string, retention time.Duration) (*queue, error) {
+func (d *Driver) findOrCreateQueue(ctx context.Context, name string, retention time.Duration, given policies) (*queue, error) {
 	q, err := d.findQueue(ctx, name)
 	if notFound(err) {
-		return d.createQueue(ctx, name, retention)
+		return d.createQueue(ctx, name, retention, given)
 	}
 	return q, err
 }
 
-func (d *Driver) setAttribute(ctx context.Context, q *queue, name string, value map[string]any) error {
-	text, err := json.Marshal(value)
+func (d *Driver) setAttribute(ctx context.Context, q *queue, name string, value document) error {
+	text, err := value.text(name, q.name())
 	if err != nil {
-		return fmt.Errorf("encoding the %s of queue %s: %w", name, q.name(), err)
+		return err
 	}
-	if _, err := d.sqs.SetQueueAttributes(ctx, &sqs.SetQueueAttributesInput{QueueUrl: &q.url, Attributes: map[string]string{name: string(text)}}); err != nil {
+	if _, err := d.sqs.SetQueueAttributes(ctx, &sqs.SetQueueAttributesInput{QueueUrl: &q.url, Attributes: map[string]string{name: text}}); err != nil {
 		return setupError("setting the "+name+" of queue "+q.name(), err)
 	}
 	return nil
@@ -131,7 +192,7 @@ func (d *Driver) allowTopic(ctx context.Context, q *queue, t *topic) error {
 	if strings.Contains(current, strconv.Quote(t.arn)) {
 		return nil
 	}
-	policy := map[string]any{"Version": "2012-10-17"}
+	policy := document{"Version": policyVersion}
 	if current != "" {
 		if err := json.Unmarshal([]byte(current), &policy); err != nil {
 			return fmt.Errorf("reading the policy of queue %s: %w", q.name(), err)
@@ -141,14 +202,19 @@ func (d *Driver) allowTopic(ctx context.Context, q *queue, t *topic) error {
 	if lone := policy["Statement"]; !isList && lone != nil {
 		statements = []any{lone}
 	}
-	policy["Statement"] = append(statements, map[string]any{
+	policy["Statement"] = append(statements, admit(t, q.arn()))
+	return d.setAttribute(ctx, q, "Policy", policy)
+}
+
+// admit is the policy statement that lets a topic send to a queue.
+func admit(t *topic, queueARN string) document {
+	return document{
 		"Effect":    "Allow",
 		"Principal": map[string]string{"Service": "sns.amazonaws.com"},
 		"Action":    "sqs:SendMessage",
-		"Resource":  q.arn(),
+		"Resource":  queueARN,
 		"Condition": map[string]map[string]string{"ArnEquals": {"aws:SourceArn": t.arn}},
-	})
-	return d.setAttribute(ctx, q, "Policy", policy)
+	}
 }
 
 // addBackstop has SQS dead-letter what the engine cannot, such as a message
@@ -157,11 +223,20 @@ func (d *Driver) addBackstop(ctx context.Context, q *queue, spec driver.GroupSpe
 	if q.attributes["RedrivePolicy"] != "" {
 		return nil
 	}
-	dead, err := d.findOrCreateQueue(ctx, d.cfg.queueName(spec.Topic+"."+spec.Name+deadLetterSuffix), maxRetention)
+	policy, err := d.backstop(ctx, spec)
 	if err != nil {
 		return err
 	}
-	return d.setAttribute(ctx, q, "RedrivePolicy", map[string]any{"deadLetterTargetArn": dead.arn(), "maxReceiveCount": d.cfg.MaxReceives})
+	return d.setAttribute(ctx, q, "RedrivePolicy", policy)
+}
+
+// backstop returns a group's redrive policy, having made the queue that it points at.
+func (d *Driver) backstop(ctx context.Context, spec driver.GroupSpec) (document, error) {
+	dead, err := d.findOrCreateQueue(ctx, d.cfg.queueName(spec.Topic+"."+spec.Name+deadLetterSuffix), maxRetention, nil)
+	if err != nil {
+		return nil, err
+	}
+	return document{"deadLetterTargetArn": dead.arn(), "maxReceiveCount": d.cfg.MaxReceives}, nil
 }
 
 // maxReceives returns the count in the queue's redrive policy, or 0.

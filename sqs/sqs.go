@@ -76,7 +76,7 @@ func (d *Driver) connect(ctx context.Context) error {
 	}
 	if options.Credentials != nil {
 		if _, err := options.Credentials.Retrieve(ctx); err != nil {
-			return fmt.Errorf("no AWS credentials: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, a profile or a role: %w", err)
+			return fmt.Errorf("no AWS credentials: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, a profile or a role: %w", redact(err))
 		}
 	}
 	return d.ping(ctx)

@@ -42,8 +42,13 @@ func (d *Driver) resolve(ctx context.Context, spec driver.TopicSpec) (*topic, *q
 	var topicErr error
 	if fanOut {
 		var t *topic
+		t, topicErr = d.findTopicNamed(ctx, d.cfg.topicName(spec.Name))
+		if code(topicErr) == "InvalidAction" {
+			return nil, nil, driver.Errorf(driver.ErrUnsupported,
+				"this server has no SNS: add bare=true to the URL (Config.Bare) to make each topic one queue: %w", topicErr)
+		}
 		// A role may be denied a topic that was never meant to exist.
-		if t, topicErr = d.findTopicNamed(ctx, d.cfg.topicName(spec.Name)); !notFound(topicErr) && !denied(topicErr) {
+		if !notFound(topicErr) && !denied(topicErr) {
 			return t, nil, topicErr
 		}
 	}
@@ -61,12 +66,12 @@ func (d *Driver) resolve(ctx context.Context, spec driver.TopicSpec) (*topic, *q
 		return nil, nil, driver.Errorf(driver.ErrNotFound,
 			"topic %q does not exist: create %s, set Provision, or attach to another by sqs.Config.Topics, bare or standard", spec.Name, wanted)
 	case deadLetters:
-		q, err = d.createQueue(ctx, queueName, maxRetention)
+		q, err = d.createQueue(ctx, queueName, maxRetention, nil)
 	case fanOut:
 		t, err := d.createTopic(ctx, d.cfg.topicName(spec.Name))
 		return t, nil, err
 	default:
-		q, err = d.createQueue(ctx, queueName, d.cfg.Retention)
+		q, err = d.createQueue(ctx, queueName, d.cfg.Retention, nil)
 	}
 	return nil, q, err
 }
@@ -129,7 +134,8 @@ func (d *Driver) createTopic(ctx context.Context, name string) (*topic, error) {
 // queue behind it. Redrive reads the one named after the topic.
 func (d *Driver) keepDeadLetters(ctx context.Context, t *topic, spec driver.TopicSpec) error {
 	if _, foreign := d.cfg.Topics[spec.Name]; spec.Create && !foreign {
-		q, err := d.findOrCreateQueue(ctx, d.cfg.queueName(spec.Name), maxRetention)
+		name := d.cfg.queueName(spec.Name)
+		q, err := d.findOrCreateQueue(ctx, name, maxRetention, fedBy(t, name))
 		if err != nil {
 			return err
 		}

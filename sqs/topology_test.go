@@ -100,7 +100,7 @@ func TestProvisioningMakesWhatAWSNeeds(t *testing.T) {
 		t.Errorf("subscribed to %s with %v", subscription.Target, subscription.Attributes)
 	}
 	wantJSON(t, queue["Policy"], `{"Version": "2012-10-17", "Statement": [{"Effect": "Allow", "Principal": {"Service": "sns.amazonaws.com"},
-		"Action": "sqs:SendMessage", "Resource": "`+queue["QueueArn"]+`", "Condition": {"ArnEquals": {"aws:SourceArn": "`+subscription.Target+`"}}}]}`)
+		"Action": "sqs:SendMessage", "Resource": "arn:aws:sqs:*:*:`+r.topic+`__g.fifo", "Condition": {"ArnEquals": {"aws:SourceArn": "`+subscription.Target+`"}}}]}`)
 	wantJSON(t, queue["RedrivePolicy"], `{"deadLetterTargetArn": "`+dead["QueueArn"]+`", "maxReceiveCount": 50}`)
 	if queue["MessageRetentionPeriod"] != "3600" || dead["MessageRetentionPeriod"] != "1209600" || queue["FifoThroughputLimit"] != "perMessageGroupId" {
 		t.Errorf("the queue is %v and its dead-letter queue %v", queue, dead)
@@ -111,6 +111,91 @@ func TestProvisioningMakesWhatAWSNeeds(t *testing.T) {
 	if changes := r.changes(calls); changes != nil {
 		t.Errorf("a second start altered what exists: %v", changes)
 	}
+}
+
+// AWS takes up to a minute to apply a policy that is set later, and until then
+// SNS drops what it has confirmed.
+func TestQueueIsMadeWithItsPolicy(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, sqs.Config{})
+	r.group(r.spec())
+	_, err := r.Topic(r.ctx, driver.TopicSpec{Name: r.topic, Create: true, DeadLetters: true})
+	check(t, err)
+	made := map[string]string{}
+	for _, c := range r.Calls("CreateQueue") {
+		made[c.Target] = c.Attributes["Policy"]
+	}
+	for _, name := range []string{r.topic + "__g.fifo", r.topic + ".fifo"} {
+		if !strings.Contains(made[name], r.Calls("Subscribe")[0].Target) {
+			t.Errorf("queue %s was made with the policy %q", name, made[name])
+		}
+	}
+	for _, c := range r.Calls("SetQueueAttributes") {
+		if c.Attributes["Policy"] != "" {
+			t.Errorf("the policy of %s was set afterwards", c.Target)
+		}
+	}
+}
+
+func TestExistingQueueKeepsItsPolicyAndGainsTheTopic(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, sqs.Config{})
+	const theirs = `{"Effect": "Allow", "Principal": {"AWS": "111122223333"}, "Action": "sqs:ReceiveMessage"}`
+	url, arn := r.nativeQueue(r.topic+"__g.fifo", map[string]string{"FifoQueue": "true", "Policy": `{"Statement": ` + theirs + `}`})
+	r.group(r.spec())
+	wantJSON(t, r.attributes(url)["Policy"], `{"Version": "2012-10-17", "Statement": [`+theirs+`, {"Effect": "Allow", "Principal": {"Service": "sns.amazonaws.com"},
+		"Action": "sqs:SendMessage", "Resource": "`+arn+`", "Condition": {"ArnEquals": {"aws:SourceArn": "`+r.Calls("Subscribe")[0].Target+`"}}}]}`)
+}
+
+func TestNewQueueIsLeftAloneForItsFirstSecondOnAWS(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, sqs.Config{Bare: true})
+	var made time.Time
+	r.SetFault(func(c *awstest.Call, next forward) *awstest.Reply {
+		if time.Since(made) < time.Second {
+			t.Errorf("%s came %v after CreateQueue", c.Action, time.Since(made))
+		}
+		reply := next(c)
+		if c.Action == "CreateQueue" {
+			made, reply.Body = time.Now(), []byte(`{"QueueUrl": "https://sqs.us-east-1.amazonaws.com/000000000000/`+c.Target+`"}`)
+		}
+		return reply
+	})
+	r.sender()
+}
+
+// A client asks only its own region, which may have a queue of the same name.
+func TestQueueInAnotherRegionIsNotMistakenForItsNamesake(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, sqs.Config{Bare: true})
+	name := r.topic + ".fifo"
+	r.nativeQueue(name, nil)
+	attach := func(ref string) error {
+		spec := r.spec()
+		spec.Options = []driver.Option{sqs.Queue(ref)}
+		_, err := r.Group(r.ctx, spec)
+		return err
+	}
+	// These are only text in requests to the emulator.
+	for _, ref := range []string{
+		"arn:aws:sqs:eu-west-1:000000000000:" + name,
+		"arn:aws:sqs:eu-west-1:000000000000:absent",
+		"https://sqs.eu-west-1.amazonaws.com/000000000000/" + name,
+		"https://eu-west-1.queue.amazonaws.com/000000000000/" + name,
+		"https://vpce-1a-2b.sqs.eu-west-1.vpce.amazonaws.com/000000000000/" + name,
+		"https://sqs-fips.eu-west-1.api.aws/000000000000/" + name,
+	} {
+		wantKind(t, attach(ref), driver.ErrUnsupported, "region eu-west-1", "us-east-1")
+	}
+	check(t, attach("https://sqs.us-east-1.amazonaws.com/000000000000/"+name))
+
+	// Unless configured, ElasticMQ puts its own name where the region goes.
+	r.SetFault(func(c *awstest.Call, next forward) *awstest.Reply {
+		reply := next(c)
+		reply.Body = []byte(strings.ReplaceAll(string(reply.Body), ":us-east-1:", ":elasticmq:"))
+		return reply
+	})
+	check(t, attach("arn:aws:sqs:elasticmq:000000000000:"+name))
 }
 
 func TestBackstopMovesAMessageThatIsNeverFinished(t *testing.T) {
