@@ -40,8 +40,9 @@ type Driver struct {
 	watcher sync.WaitGroup
 
 	mu     sync.Mutex
-	topics map[string]topic // as last described
-	limits map[string]int   // max.message.bytes of the topics opened for sending
+	topics map[string]topic      // as last described
+	limits map[string]int        // max.message.bytes of the topics opened for sending
+	sentTo map[string][][16]byte // the IDs that the client has known each of those by
 }
 
 // New connects to the cluster. It fails at once if no broker answers or the
@@ -52,7 +53,10 @@ func New(ctx context.Context, cfg Config) (*Driver, error) {
 		return nil, fmt.Errorf("kafka: %w", err)
 	}
 	life, stop := context.WithCancel(context.WithoutCancel(ctx))
-	d := &Driver{cfg: cfg, client: cfg.Client, stop: stop, topics: map[string]topic{}, limits: map[string]int{}}
+	d := &Driver{
+		cfg: cfg, client: cfg.Client, stop: stop,
+		topics: map[string]topic{}, limits: map[string]int{}, sentTo: map[string][][16]byte{},
+	}
 	if d.client != nil {
 		d.opts = d.client.Opts()
 	} else {

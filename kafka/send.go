@@ -86,6 +86,9 @@ func (d *Driver) newSender(ctx context.Context, topics []string) (driver.Sender,
 		limit := min(cmp.Or(limits[topic], d.cfg.Topics.MaxMessageBytes, defaultMessageBytes), maxBatchBytes)
 		d.mu.Lock()
 		d.limits[topic] = limit
+		if d.sentTo[topic] == nil {
+			d.sentTo[topic] = [][16]byte{d.topics[topic].id}
+		}
 		d.mu.Unlock()
 		if own, ok := d.client.OptValue(kgo.ProducerBatchMaxBytesFn).(func(string) int32); ok {
 			limit = min(limit, int(own(topic))) // a user's client may allow less
@@ -145,17 +148,46 @@ func (s *sender) Send(ctx context.Context, records []driver.Record) []error {
 		return nil
 	}
 	s.isolate(ctx, records, errs)
-	if slices.ContainsFunc(errs, topicGone) {
-		// The client would otherwise refuse a new topic of the same name for ever.
-		s.d.client.PurgeTopicsFromProducing(s.topics...)
-	}
 	if !slices.ContainsFunc(errs, func(err error) bool { return err != nil }) {
 		return nil
 	}
+	replyLost, exists := s.d.losses.Load() != losses, map[string]bool{}
 	for i, err := range errs {
-		errs[i] = s.outcome(err, s.d.losses.Load() != losses)
+		topic := s.topicFor(&records[i])
+		if _, asked := exists[topic]; !asked && topicGone(err) {
+			exists[topic] = s.d.rediscover(ctx, topic, errors.Is(err, kerr.UnknownTopicID))
+		}
+		errs[i] = outcome(err, topic, exists[topic], replyLost)
 	}
 	return errs
+}
+
+// rediscover reports whether a topic that the client could not find exists. If
+// it was made anew, the client refuses it until it is purged. Purging any other
+// topic, or this one twice, would lose messages: the client then numbers its
+// records from zero again, and the broker confirms but drops a repeated number.
+func (d *Driver) rediscover(ctx context.Context, name string, idRefused bool) bool {
+	topics, err := d.describe(ctx, name)
+	if err != nil || topics[0].err != nil {
+		return false
+	}
+	d.mu.Lock()
+	anew := idRefused && !slices.Contains(d.sentTo[name], topics[0].id)
+	if anew {
+		d.sentTo[name] = append(d.sentTo[name], topics[0].id)
+	}
+	d.mu.Unlock()
+	if anew {
+		d.client.PurgeTopicsFromProducing(name)
+	}
+	return true
+}
+
+func (s *sender) topicFor(r *driver.Record) string {
+	if r.Delay > 0 && len(s.topics) > 1 {
+		return s.topics[1+driver.Tier(tiers, r.Delay)]
+	}
+	return s.topics[0]
 }
 
 // produce returns the client's error for each record, or nil if all were confirmed.
@@ -228,10 +260,7 @@ func (s *sender) convert(records []driver.Record) []kgo.Record {
 	}
 	for i := range records {
 		r, n := &records[i], &native[i]
-		n.Topic, n.Value = s.topics[0], r.Body
-		if r.Delay > 0 && len(s.topics) > 1 {
-			n.Topic = s.topics[1+driver.Tier(tiers, r.Delay)]
-		}
+		n.Topic, n.Value = s.topicFor(r), r.Body
 		if r.Key != "" { // an empty key, unlike none, would be hashed
 			n.Key = bytesOf(r.Key)
 		}
@@ -286,8 +315,7 @@ func topicGone(err error) bool {
 
 // outcome tells a record that was certainly not stored from one that may have
 // been. If a reply was lost meanwhile, a refusal may concern only the resend.
-func (s *sender) outcome(err error, replyLost bool) error {
-	topic := s.topics[0]
+func outcome(err error, topic string, exists, replyLost bool) error {
 	switch {
 	case err == nil:
 		return nil
@@ -296,6 +324,8 @@ func (s *sender) outcome(err error, replyLost bool) error {
 	case replyLost:
 	case tooLarge(err):
 		return driver.Errorf(driver.ErrTooLarge, "kafka: topic %q refused the message: raise its max.message.bytes: %w", topic, err)
+	case topicGone(err) && exists:
+		return driver.Errorf(driver.ErrUnavailable, "kafka: topic %q is not taking messages just now: %w", topic, err)
 	case topicGone(err):
 		return driver.Errorf(driver.ErrNotFound, "kafka: topic %q was deleted: %w", topic, err)
 	case invalid(err), errors.Is(err, kerr.TopicAuthorizationFailed), errors.Is(err, kerr.ClusterAuthorizationFailed),

@@ -234,3 +234,73 @@ func TestUsersClientIsUsedAndLeftOpen(t *testing.T) {
 	_, err := kafka.New(c.ctx, kafka.Config{Client: own, Compression: "lz4"})
 	mentions(t, err, "set them on the client")
 }
+
+// A client that forgets a topic numbers its records from zero again, and the
+// broker confirms without storing a record whose number it has just seen.
+func TestDeletedTierCostsTheOthersNoRecord(t *testing.T) {
+	c := shared(t)
+	d, spec := c.driver(kafka.Config{}), c.spec()
+	spec.Create, spec.Unordered = true, true
+	c.group(d, spec)
+	s, err := d.Private(c.ctx, spec)
+	check(t, err)
+	check(t, c.send(c.ctx, s, "before"))
+
+	_, err = c.admin.DeleteTopic(c.ctx, c.topic+".g.ferry1.wait-5s")
+	check(t, err)
+	eventually(t, "the tier to be missed", func() bool {
+		return errors.Is(errors.Join(s.Send(c.ctx, []driver.Record{{Delay: time.Second}})...), driver.ErrNotFound)
+	})
+	check(t, c.send(c.ctx, s, "after"))
+	c.expectStored(c.topic+".g.ferry1.redrive", 2)
+}
+
+func (c *cluster) expectStored(topic string, want int64) {
+	c.t.Helper()
+	ends, err := c.admin.ListEndOffsets(c.ctx, topic)
+	check(c.t, errors.Join(err, ends.Error()))
+	if got := ends[topic][0].Offset; got != want {
+		c.t.Errorf("%d records were confirmed and %d stored", want, got)
+	}
+}
+
+func TestTopicThatWasOnlyReportedMissingLosesNoRecord(t *testing.T) {
+	c, faults := fake(t)
+	c.createTopic(c.topic, 1)
+	s := c.sender(c.driver(kafka.Config{}))
+	check(t, c.send(c.ctx, s, "before"))
+	lag := faults.Fault(kfake.Fault{Keys: []kmsg.Key{kmsg.Produce}, Err: kerr.UnknownTopicOrPartition, Count: -1})
+	if err := c.send(c.ctx, s, "refused"); !errors.Is(err, driver.ErrUnavailable) {
+		t.Errorf("got %v, want an error that is retried", err)
+	}
+	lag.Remove()
+	check(t, c.send(c.ctx, s, "after"))
+	c.expectStored(c.topic, 2)
+}
+
+func TestRecreatedTopicStoresAllThatIsConfirmed(t *testing.T) {
+	c := shared(t)
+	c.createTopic(c.topic, 1)
+	s := c.sender(c.driver(kafka.Config{}))
+	check(t, c.send(c.ctx, s, "old"))
+	_, err := c.admin.DeleteTopic(c.ctx, c.topic)
+	check(t, err)
+	eventually(t, "the topic to be missed", func() bool { return errors.Is(c.send(c.ctx, s, "lost"), driver.ErrNotFound) })
+	c.createTopic(c.topic, 1)
+
+	const senders = 8
+	results := make(chan error, senders)
+	for range senders {
+		go func() {
+			err := driver.ErrUnavailable
+			for errors.Is(err, driver.ErrUnavailable) && c.ctx.Err() == nil { // as the engine does
+				err = c.send(c.ctx, s, "new")
+			}
+			results <- err
+		}()
+	}
+	for range senders {
+		check(t, await(t, "a send", results))
+	}
+	c.expectStored(c.topic, senders)
+}
