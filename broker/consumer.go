@@ -109,6 +109,12 @@ func (c *Consumer) setUp(ctx context.Context, s *Subscription, h Handler) error 
 		return err
 	}
 	spec.Hold = policy.hold(spec.Timeout)
+	// A reader that comes first would make an ordinary topic, which may drop dead letters.
+	if spec.Create && len(spec.Options) == 0 && wire.IsDeadLetterTopic(spec.Topic) {
+		if _, err := b.topics.Open(ctx, driver.TopicSpec{Name: spec.Topic, Create: true, DeadLetters: true}); err != nil {
+			return err
+		}
+	}
 	group, err := b.driver.Group(ctx, spec)
 	if err != nil {
 		return err

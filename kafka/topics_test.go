@@ -1,6 +1,7 @@
 package kafka_test
 
 import (
+	"context"
 	"errors"
 	"testing"
 	"time"
@@ -126,4 +127,13 @@ func TestBrokerThatHasNotHeardOfANewTopicIsNotBelieved(t *testing.T) {
 		_, err := d.Private(c.ctx, c.spec())
 		return errors.Is(err, driver.ErrNotFound)
 	})
+}
+
+func TestDeadLetterTopicMadeByItsReaderKeepsEverything(t *testing.T) {
+	c := shared(t)
+	b := c.bus(kafka.Config{Topics: kafka.TopicConfig{Partitions: 2, Retention: time.Hour, Compact: true}}, broker.Config{Provision: true})
+	letters := broker.Subscription{Topic: c.topic + ".g.dlq", Group: "alerts"}
+	_, err := b.Subscribe(c.ctx, letters, func(context.Context, *broker.Message) error { return nil })
+	check(t, err)
+	c.expectTopic(letters.Topic, 1, 1, map[string]string{"retention.ms": "-1", "cleanup.policy": "delete"})
 }

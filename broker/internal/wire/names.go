@@ -13,6 +13,11 @@ const (
 // DeadLetterTopic is a group's default dead-letter topic.
 func DeadLetterTopic(topic, group string) string { return topic + "." + group + ".dlq" }
 
+// IsDeadLetterTopic reports whether a name has the form that DeadLetterTopic gives.
+func IsDeadLetterTopic(name string) bool {
+	return strings.HasSuffix(name, ".dlq") && strings.Count(name, ".") >= 2
+}
+
 // CheckName reports a topic or group name that some broker could not take.
 func CheckName(what, name string) error {
 	switch {
