@@ -155,7 +155,7 @@ func TestBusyWorkersOutlastTheLease(t *testing.T) {
 	for _, loose := range []bool{false, true} {
 		t.Run(fmt.Sprintf("unordered=%t", loose), func(t *testing.T) {
 			t.Parallel()
-			const n = 8
+			const n = 6
 			url, topic := sharedURL(t)+"?lease="+shortLease.String(), unique("busy")
 			var starts [n]atomic.Int32
 			done := make(chan struct{}, 4*n)

@@ -35,6 +35,7 @@ type group struct {
 	driver   *Driver
 	spec     driver.GroupSpec
 	settings settings
+	reach    reach
 
 	mu      sync.Mutex
 	sources []source

@@ -20,8 +20,9 @@ import (
 const (
 	patience = time.Minute
 	// shortLease is for tests that wait for a lease to end, and longLease for
-	// those that would time out if they had to.
-	shortLease = 2 * time.Second
+	// those that would time out if they had to. A pause of over half a lease
+	// rightly loses it, so the short one must outlast a busy machine's.
+	shortLease = 4 * time.Second
 	longLease  = 10 * time.Minute
 )
 

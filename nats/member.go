@@ -34,6 +34,12 @@ func (g *group) Join(ctx context.Context) (driver.Member, error) {
 	for _, s := range shared {
 		m.shared <- m.open(s, false)
 	}
+	var watching context.Context
+	watching, m.stopWatching = context.WithCancel(context.WithoutCancel(ctx))
+	if drops(p.sources[0].topic.info.Config) {
+		g.reportRemoved(ctx, p.sources) // The first pull would hide the gap.
+		m.watcher.Go(func() { g.watchLimits(watching, p.sources) })
+	}
 	return m, nil
 }
 
@@ -46,6 +52,9 @@ type member struct {
 	leases *leases
 	// shared has the lanes that need no lease, until they are accepted.
 	shared chan driver.Lane
+
+	stopWatching context.CancelFunc
+	watcher      sync.WaitGroup
 
 	mu      sync.Mutex
 	lanes   map[*lane]struct{}
@@ -118,6 +127,8 @@ func (m *member) Err() error {
 }
 
 func (m *member) Close(ctx context.Context) error {
+	m.stopWatching()
+	defer m.watcher.Wait()
 	m.mu.Lock()
 	m.closing = true
 	m.mu.Unlock()

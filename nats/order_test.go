@@ -257,7 +257,9 @@ func TestPartitionedMemberGivesUpWhatAnotherGets(t *testing.T) {
 			link.Blackhole(true)
 			defer link.Blackhole(false)
 			heir := join(t, d, spec)
-			expect(t, heir.lane(name), "1 2")
+			if got := bodies(fetch(t, heir.lane(name), 2)); got != "1 2" && (!unordered || got != "2 1") {
+				t.Fatalf("the heir fetched %q", got)
+			}
 			select {
 			case <-old.Tenure().Lost():
 			case <-after(shortLease / 2): // Its timer has fired, but may not have been scheduled yet.
