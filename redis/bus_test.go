@@ -155,6 +155,34 @@ func TestNativeClientAndFerryShareAnExistingStream(t *testing.T) {
 	wantEqual(t, "the existing stream's length", []int64{f.native.XLen(t.Context(), f.topic).Val()}, 3)
 }
 
+func TestAttachingWithProvisionOffCreatesNothing(t *testing.T) {
+	f := private(t, servers.Options{})
+	dlq := f.topic + ".g.dlq"
+	for _, stream := range []string{f.topic, dlq} {
+		check(t, f.native.XGroupCreateMkStream(t.Context(), stream, "g", "0").Err())
+	}
+	f.grant("~"+f.topic+"*", "-xgroup|create")
+	bus, box := f.bus(redis.Config{URL: "redis://ferry:" + secret + "@" + f.server.Addr + "?lease=4s"}, false), newMailbox()
+	f.subscribe(bus, broker.Subscription{}, box.handle)
+	stop := f.run(bus)
+	f.publish(bus, "k", "attached")
+	box.expect(t, "attached")
+	for _, key := range f.native.Keys(t.Context(), "*").Val() {
+		if key != f.topic && key != dlq && f.native.PTTL(t.Context(), key).Val() == -1 {
+			t.Errorf("%s was created for good", key)
+		}
+	}
+
+	owner := f.open("lease=4s")
+	_, err := owner.Private(t.Context(), f.spec("g"))
+	wantError(t, err, driver.ErrNotFound, "Provision")
+	must(owner.Group(t.Context(), f.spec("g")))(t)
+	f.send(must(owner.Private(t.Context(), f.spec("g")))(t), "redriven")
+	box.expect(t, "redriven")
+	stop()
+	wantEqual(t, "errors logged", f.log.lines("level=ERROR"))
+}
+
 func TestTakingOverALegacyGroupKeepsItsOrder(t *testing.T) {
 	f := shared(t)
 	const group = "billing workers/EU"

@@ -116,6 +116,7 @@ func (c *Config) readURL(source string) (*goredis.UniversalOptions, error) {
 		// Connections are made on demand. One pool means that any request can retire one gone stale.
 		PoolSize: 128, PipelinePoolSize: -1,
 	}
+	opts.Dialer = quietDialer(opts.TLSConfig)
 	c.PubSub = u.Choice("mode", "streams", "pubsub") == "pubsub" || c.PubSub
 	c.Shards = cmp.Or(c.Shards, u.Int("shards", 0))
 	c.Retention = cmp.Or(c.Retention, u.Duration("retention", 0))

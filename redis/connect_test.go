@@ -1,12 +1,14 @@
 package redis_test
 
 import (
+	"context"
 	"fmt"
 	"net"
 	"net/url"
 	"os"
 	"regexp"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -76,6 +78,28 @@ func TestUnreachableServerFailsAtOnce(t *testing.T) {
 	t.Parallel()
 	addr := closedAddr(t)
 	wantRefused(t, "redis://:"+secret+"@"+addr, driver.ErrUnavailable, addr, "check the address")
+}
+
+// clientLog has what go-redis would print to standard error.
+var clientLog logbook
+
+func init() { goredis.SetLogger(&clientLog) }
+
+func (b *logbook) Printf(_ context.Context, format string, args ...any) {
+	fmt.Fprintln(b, fmt.Sprintf(format, args...))
+}
+
+func TestFailedDialsAreReturnedAndNotPrinted(t *testing.T) {
+	f := private(t, servers.Options{})
+	d := f.open("lease=2s")
+	f.server.Kill()
+	for range 300 { // More than the pool holds, after which go-redis would dial only once a second.
+		wantError(t, d.Ping(t.Context()), driver.ErrUnavailable)
+	}
+	wantError(t, d.Ping(t.Context()), syscall.ECONNREFUSED, f.server.Addr)
+	wantEqual(t, "lines printed", clientLog.lines(f.server.Addr))
+	f.server.Start()
+	check(t, d.Ping(t.Context()))
 }
 
 func TestZeroDriverDeclaresItsAbilities(t *testing.T) {

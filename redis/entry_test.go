@@ -34,7 +34,7 @@ func TestFrameRoundTrip(t *testing.T) {
 	text := func() string {
 		var b strings.Builder
 		for range random.IntN(4) {
-			b.WriteString([]string{":", " ", "\n", "a", "\xff", "\r", framePrefix}[random.IntN(7)])
+			b.WriteString([]string{":", " ", "\n", "a", "\xff", "\r"}[random.IntN(6)])
 		}
 		return b.String()
 	}
@@ -45,13 +45,15 @@ func TestFrameRoundTrip(t *testing.T) {
 				r.Headers = append(r.Headers, h)
 			}
 		}
-		if d := unframe(string(frame(&r))); string(d.Body) != string(r.Body) || !slices.Equal(d.Headers, r.Headers) {
+		pair := pairing{string(frame(&r))}
+		if d := pair.deliver("another producer's"); d.Headers != nil {
+			t.Fatalf("a message between a frame and its body got the headers %q", d.Headers)
+		}
+		if d := pair.deliver(string(r.Body)); string(d.Body) != string(r.Body) || !slices.Equal(d.Headers, r.Headers) {
 			t.Fatalf("%q came back as %q and %q", frame(&r), d.Headers, d.Body)
 		}
-	}
-	for _, bare := range []string{"", "{}", framePrefix, framePrefix + "a: b\n", framePrefix + "no header\n\nbody"} {
-		if d := unframe(bare); string(d.Body) != bare || d.Headers != nil {
-			t.Errorf("%q came back as %q and %q", bare, d.Headers, d.Body)
+		if d := pair.deliver(string(r.Body)); d.Headers != nil {
+			t.Fatalf("the headers %q were used twice", d.Headers)
 		}
 	}
 }

@@ -22,14 +22,17 @@ type group struct {
 	since time.Time // by the server's clock, when the group was first found
 }
 
-// ensure checks or creates the topic and the group. The private stream is as
-// much the group's as its cursor is, so it needs no leave to be created.
+// makesPrivate reports whether the group creates its private stream. If not it
+// still leases and reads it, since another process may create it at any time.
+func (g *group) makesPrivate() bool { return g.spec.Create && !g.spec.Inspect }
+
+// ensure checks or creates the topic and the group.
 func (g *group) ensure(ctx context.Context) (*topic, error) {
 	t, err := g.d.openTopic(ctx, driver.TopicSpec{Name: g.spec.Topic, Create: g.spec.Create, DeadLetters: g.spec.Inspect}, g.Existing)
 	if err != nil {
 		return nil, err
 	}
-	reply, err := g.d.run(ctx, groupScript, streamKeys(g.streams(t)), g.group, g.startID())
+	reply, err := g.d.run(ctx, groupScript, streamKeys(g.streams(t)), g.group, g.startID(), g.makesPrivate())
 	if err != nil {
 		return nil, explain(fmt.Sprintf("open group %q of %q", g.group, t.name), err)
 	}

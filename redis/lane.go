@@ -136,7 +136,7 @@ type readReply struct {
 func (l *lane) read(ctx context.Context, dst []driver.Delivery, maxBytes int) ([]driver.Delivery, error) {
 	lease := l.d.cfg.Lease
 	reply, err := l.request(ctx, "read", readScript, l.group.group, l.token, l.cursor, cap(dst), maxBytes,
-		lease.Milliseconds(), !l.group.spec.Unordered, !l.private)
+		lease.Milliseconds(), !l.group.spec.Unordered, !l.private, l.private && !l.group.makesPrivate())
 	if err != nil {
 		return nil, err
 	}

@@ -6,6 +6,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	goredis "github.com/redis/go-redis/v9"
+
 	"github.com/ferry/ferry/broker/driver"
 	"github.com/ferry/ferry/internal/shard"
 )
@@ -82,7 +84,8 @@ func enter(ctx context.Context, s *leases, store shard.Store, open func(context.
 		}
 		ring(payload)
 	}
-	bells.listen(heard, func(error) { heard(ringLeases) }) // Anything may have happened in a break.
+	// Anything may have happened in a break.
+	bells.listen(func(m *goredis.Message) { heard(m.Payload) }, func(error) { heard(ringLeases) })
 	s.d.members.add(1)
 	return &membership{Member: m, bells: bells}, nil
 }

@@ -4,66 +4,88 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"hash/crc32"
 	"net/url"
 	"strings"
 	"sync"
+
+	goredis "github.com/redis/go-redis/v9"
 
 	"github.com/ferry/ferry/broker/driver"
 	"github.com/ferry/ferry/internal/shard"
 )
 
-// framePrefix starts a payload that carries headers, which Pub/Sub itself lacks.
-// A "name: value" line follows for each, then an empty line, then the body.
-const framePrefix = "ferry/1\n"
+// channelNames starts the names of what Ferry keeps beside a channel.
+func channelNames(channel string) *topic {
+	return &topic{base: keyPrefix + "{" + url.QueryEscape(channel) + "}:channel"}
+}
+
+// headersChannel carries the headers that Pub/Sub lacks, each message's just
+// ahead of it, so that other subscribers get nothing but the body.
+func headersChannel(channel string) string { return channelNames(channel).base + ":headers" }
 
 func fitsFrame(h driver.Header) bool {
 	return !strings.ContainsAny(h.Name, ":\n") && !strings.Contains(h.Value, "\n")
 }
 
+// appendMark writes a frame's first line, which names its body. In a cluster
+// another producer's message can come between the two.
+func appendMark(frame, body []byte) []byte {
+	return fmt.Appendf(frame, "%d %08x\n", len(body), crc32.ChecksumIEEE(body))
+}
+
+const longestMark = len("536870912 ffffffff\n")
+
+// frame is the mark, then a "name: value" line for each header.
 func frame(r *driver.Record) []byte {
-	payload := append(make([]byte, 0, len(r.Body)+512), framePrefix...)
+	payload := appendMark(make([]byte, 0, 512), r.Body)
 	for _, h := range r.Headers {
 		payload = append(append(append(append(payload, h.Name...), ": "...), h.Value...), '\n')
 	}
-	return append(append(payload, '\n'), r.Body...)
+	return payload
 }
 
-// unframe takes anything but a whole frame to be a bare body.
-func unframe(payload string) driver.Delivery {
-	d := driver.Delivery{Position: driver.Position{Offset: -1}}
-	rest, ok := strings.CutPrefix(payload, framePrefix)
-	for ok {
-		var line string
-		if line, rest, ok = strings.Cut(rest, "\n"); ok && line == "" {
-			d.Body = []byte(rest)
-			return d
-		}
-		name, value, isHeader := strings.Cut(strings.Clone(line), ": ")
-		d.Headers, ok = append(d.Headers, driver.Header{Name: name, Value: value}), ok && isHeader
+// pairing joins each body to the frame that came ahead of it, if one did.
+type pairing struct{ frame string }
+
+func (p *pairing) deliver(payload string) driver.Delivery {
+	d := driver.Delivery{Body: []byte(payload), Position: driver.Position{Offset: -1}}
+	if p.frame == "" {
+		return d
 	}
-	d.Headers, d.Body = nil, []byte(payload)
+	lines, ok := strings.CutPrefix(p.frame, string(appendMark(nil, d.Body)))
+	if !ok {
+		return d
+	}
+	p.frame = ""
+	for line := range strings.Lines(lines) {
+		name, value, _ := strings.Cut(strings.TrimSuffix(line, "\n"), ": ")
+		d.Headers = append(d.Headers, driver.Header{Name: name, Value: value})
+	}
 	return d
 }
 
 type channelSender struct {
-	d              *Driver
-	channel, doing string
+	d                       *Driver
+	channel, headers, doing string
 }
 
 func newChannelSender(d *Driver, topic string, e Existing) *channelSender {
-	return &channelSender{d: d, channel: cmp.Or(e.Name, topic), doing: fmt.Sprintf("publish to %q", topic)}
+	channel := cmp.Or(e.Name, topic)
+	return &channelSender{d: d, channel: channel, headers: headersChannel(channel), doing: fmt.Sprintf("publish to %q", topic)}
 }
 
 func (s *channelSender) Traits() driver.Traits { return driver.Traits{Prefix: true} }
 
 func (s *channelSender) Check(r *driver.Record, spare int) error {
-	return checkSize(r, spare+len(framePrefix)+len(": \n")*len(r.Headers)+1, s.d.cfg.MaxMessageBytes)
+	return checkSize(r, spare+longestMark+len(": \n")*len(r.Headers), s.d.cfg.MaxMessageBytes)
 }
 
 func (s *channelSender) Send(ctx context.Context, records []driver.Record) []error {
-	tx := newTransaction(ctx, len(records))
+	tx := newTransaction(ctx, 2*len(records))
 	for i := range records {
-		tx.add(ctx, "publish", &s.channel, frame(&records[i]))
+		tx.add(ctx, "publish", &s.headers, frame(&records[i]))
+		tx.add(ctx, "publish", &s.channel, records[i].Body)
 	}
 	if _, err := s.d.exec(ctx, tx, s.channel, s.doing, 0); err != nil {
 		return driver.FailAll(len(records), err)
@@ -95,7 +117,7 @@ func newChannelGroup(ctx context.Context, d *Driver, spec driver.GroupSpec, src 
 		return nil, driver.Errorf(driver.ErrUnsupported, "redis: a Pub/Sub message has no fields: remove BodyField")
 	}
 	g := &channelGroup{d: d, spec: spec, channel: cmp.Or(src.Name, spec.Topic)}
-	names := topic{base: keyPrefix + "{" + url.QueryEscape(g.channel) + "}:channel"}
+	names := channelNames(g.channel)
 	g.leases = &leases{d: d, key: names.groupKey(src.group, "leases"), bell: names.groupKey(src.group, "bell"), shards: 1}
 	var err error
 	if g.early, err = g.join(ctx); err != nil {
@@ -179,26 +201,32 @@ func (m *channelMember) Sync(ctx context.Context, r shard.Request) (shard.View, 
 type channelLane struct {
 	tenure   driver.Tenure
 	sub      *subscription
-	payloads chan string
+	messages chan driver.Delivery
 }
 
 func (m *channelMember) openLane(ctx context.Context, _ shard.Lease) (driver.Lane, error) {
 	g := m.group
-	sub := newSubscription(g.d, g.d.client.Subscribe, g.channel)
+	sub := newSubscription(g.d, g.d.client.Subscribe, g.channel, headersChannel(g.channel))
 	err := sub.open(ctx)
 	m.report(err)
 	if err != nil {
 		sub.close()
 		return nil, err
 	}
-	l := &channelLane{sub: sub, payloads: make(chan string, 16)}
+	l := &channelLane{sub: sub, messages: make(chan driver.Delivery, 16)}
 	l.tenure.Name = g.spec.Topic
-	sub.listen(func(payload string) {
+	var pair pairing
+	sub.listen(func(heard *goredis.Message) {
+		if heard.Channel != g.channel {
+			pair.frame = heard.Payload
+			return
+		}
 		select {
-		case l.payloads <- payload:
+		case l.messages <- pair.deliver(heard.Payload):
 		case <-sub.life.Done():
 		}
 	}, func(cause error) {
+		pair.frame = ""
 		g.spec.Logger.Warn("redis: the subscription broke, so messages may have been missed", "channel", g.channel, "error", cause)
 	})
 	return l, nil
@@ -207,11 +235,10 @@ func (m *channelMember) openLane(ctx context.Context, _ shard.Lease) (driver.Lan
 func (l *channelLane) Tenure() *driver.Tenure { return &l.tenure }
 
 func (l *channelLane) Fetch(ctx context.Context, dst []driver.Delivery, maxBytes int) (n int, _ error) {
-	for n == 0 || (n < len(dst) && maxBytes > 0 && len(l.payloads) > 0) {
+	for n == 0 || (n < len(dst) && maxBytes > 0 && len(l.messages) > 0) {
 		select {
-		case payload := <-l.payloads:
-			dst[n] = unframe(payload)
-			n, maxBytes = n+1, maxBytes-len(payload)
+		case dst[n] = <-l.messages:
+			n, maxBytes = n+1, maxBytes-len(dst[n].Body)
 		case <-ctx.Done():
 			return n, ctx.Err()
 		}

@@ -1,7 +1,6 @@
 package redis_test
 
 import (
-	"strings"
 	"testing"
 
 	"github.com/ferry/ferry/broker"
@@ -63,11 +62,12 @@ func TestPubSubMeetsNativeClients(t *testing.T) {
 	m := &broker.Message{ID: "mine", Body: []byte("{}\n\n")}
 	m.Headers.Set("two:lines", "a\nb")
 	check(t, bus.Publish(t.Context(), f.topic, m))
-	head, body, _ := strings.Cut(must(native.ReceiveMessage(patiently(t)))(t).Payload, "\n\n")
-	if !strings.HasPrefix(head, "ferry/1\n") || !strings.Contains(head, "\nce-id: mine\n") || body != "{}\n\n" {
-		t.Fatalf("the native subscriber got %q and %q", head, body)
-	}
-	wantEqual(t, "header", []string{box.expect(t, body).Headers.Get("two:lines")}, "a\nb")
+	wantEqual(t, "what the native subscriber read", []string{must(native.ReceiveMessage(patiently(t)))(t).Payload}, "{}\n\n")
+	got := box.expect(t, "{}\n\n")
+	wantEqual(t, "ID and header", []string{got.ID, got.Headers.Get("two:lines")}, "mine", "a\nb")
+
+	check(t, f.native.Publish(t.Context(), channel, m.Body).Err())
+	wantEqual(t, "ID of the same body from a native client", []string{box.expect(t, "{}\n\n").ID}, "")
 }
 
 func TestPubSubResubscribesAndSaysWhatItMayHaveMissed(t *testing.T) {

@@ -48,9 +48,9 @@ func (s *subscription) open(ctx context.Context) error {
 	return nil
 }
 
-// listen passes on each payload until close. It calls resumed after each break,
+// listen passes on each message until close. It calls resumed after each break,
 // during which messages were missed.
-func (s *subscription) listen(heard func(payload string), resumed func(cause error)) {
+func (s *subscription) listen(heard func(*goredis.Message), resumed func(cause error)) {
 	lease := s.d.cfg.Lease
 	s.d.calls.start(func() {
 		for sleep(s.life, lease/4) == nil {
@@ -74,7 +74,7 @@ func (s *subscription) listen(heard func(payload string), resumed func(cause err
 }
 
 // relay reads the current connection until it fails or stays silent for a lease.
-func (s *subscription) relay(heard func(string)) error {
+func (s *subscription) relay(heard func(*goredis.Message)) error {
 	conn := s.current()
 	for {
 		// ReceiveTimeout would keep a connection that timed out in mid-message.
@@ -86,7 +86,7 @@ func (s *subscription) relay(heard func(string)) error {
 		}
 		switch reply := reply.(type) {
 		case *goredis.Message:
-			heard(reply.Payload)
+			heard(reply)
 		case *goredis.Subscription:
 			if strings.HasSuffix(reply.Kind, "unsubscribe") {
 				return errors.New("the channel has moved to another node")

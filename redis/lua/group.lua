@@ -1,5 +1,6 @@
 -- Creates a consumer group wherever it is missing.
--- KEYS: the topic's streams, then the private one. ARGV: the group, the ID to start after.
+-- KEYS: the topic's streams, then the private one. ARGV: the group, the ID to start after,
+-- and whether the private stream may be created.
 local group, start, private = ARGV[1], ARGV[2], KEYS[#KEYS]
 for i = 1, #KEYS - 1 do
   if not groupInfo(KEYS[i], group) then
@@ -13,7 +14,8 @@ for i = 1, #KEYS - 1 do
     redis.call('XGROUP', 'CREATE', KEYS[i], group, start, 'ENTRIESREAD', digits(read))
   end
 end
-if redis.call('EXISTS', private) == 0 or not groupInfo(private, group) then
+local found = redis.call('EXISTS', private) == 1
+if (found and not groupInfo(private, group)) or (not found and ARGV[3] == '1') then
   redis.call('XGROUP', 'CREATE', private, group, '0', 'MKSTREAM')
 end
 return clock()

@@ -2,7 +2,8 @@
 -- what a lost reply held is still pending under the lane's consumer, past its cursor.
 -- KEYS: the leases, the stream, its delayed set.
 -- ARGV: the group, the token, the last ID that the lane has read, limits in entries and bytes,
--- how long another program's consumer may idle, and whether to keep order and watch for trimming.
+-- how long another program's consumer may idle, whether to keep order and watch for trimming,
+-- and whether the stream may be absent.
 -- Returns the fields of a readReply, in order.
 local leases, stream, delayed = KEYS[1], KEYS[2], KEYS[3]
 local group, token, cursor = ARGV[1], ARGV[2], ARGV[3]
@@ -12,6 +13,7 @@ local me, now = 'ferry:' .. token, clock()
 local chunks, deleted, orphans = {}, {}, {}
 
 if not leased(leases, token, now) then return fenced end
+if ARGV[9] == '1' and redis.call('EXISTS', stream) == 0 then return {{}, {}, {}, 0, -1, cursor, 1, 0} end
 local info = groupInfo(stream, group)
 if not info then return {err = 'NOGROUP the consumer group is gone'} end
 local head = info['last-delivered-id']
