@@ -20,10 +20,20 @@ func BenchmarkAgainstRaw(b *testing.B) {
 	f := newFixture(b, servers.Private(b, servers.Redis, servers.Options{Config: []string{"appendonly no"}}))
 	ctx, body := b.Context(), make([]byte, 256)
 	total := (b.N + batch - 1) / batch * batch
-	timed := func(work func()) float64 {
-		began := time.Now()
+	// The server has one thread, so its time for each message is the ceiling, and other load hardly moves it.
+	serverSeconds := func() (sum float64) {
+		cpu := f.native.InfoMap(ctx, "cpu").Val()["CPU"]
+		for _, name := range []string{"used_cpu_user", "used_cpu_sys"} {
+			sum += must(strconv.ParseFloat(cpu[name], 64))(b)
+		}
+		return sum
+	}
+	timed := func(name string, work func()) float64 {
+		used, began := serverSeconds(), time.Now()
 		work()
-		return float64(total) / time.Since(began).Seconds()
+		rate := float64(total) / time.Since(began).Seconds()
+		b.ReportMetric((serverSeconds()-used)*1e6/float64(total), "server-µs/"+name)
+		return rate
 	}
 
 	bus := f.provisioning("max_length=100000000")
@@ -35,7 +45,7 @@ func BenchmarkAgainstRaw(b *testing.B) {
 		}
 		return nil
 	})
-	publish := timed(func() {
+	publish := timed("publish", func() {
 		for range total / batch {
 			ms := make([]*broker.Message, batch)
 			for i := range ms {
@@ -44,7 +54,7 @@ func BenchmarkAgainstRaw(b *testing.B) {
 			check(b, bus.Publish(ctx, f.topic, ms...))
 		}
 	})
-	consume := timed(func() {
+	consume := timed("consume", func() {
 		stop := f.run(bus)
 		<-drained
 		stop()
@@ -55,7 +65,7 @@ func BenchmarkAgainstRaw(b *testing.B) {
 		fields = append(fields, name, value)
 	}
 	check(b, f.native.XGroupCreateMkStream(ctx, "raw", "g", "0").Err())
-	rawPublish := timed(func() {
+	rawPublish := timed("raw-publish", func() {
 		for range total / batch {
 			pipe := f.native.Pipeline()
 			for range batch {
@@ -64,7 +74,7 @@ func BenchmarkAgainstRaw(b *testing.B) {
 			must(pipe.Exec(ctx))(b)
 		}
 	})
-	rawConsume := timed(func() {
+	rawConsume := timed("raw-consume", func() {
 		for range total / batch {
 			read := must(f.native.XReadGroup(ctx, &goredis.XReadGroupArgs{Group: "g", Consumer: "c", Streams: []string{"raw", ">"}, Count: batch}).Result())(b)
 			ids := make([]string, batch)

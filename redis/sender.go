@@ -17,6 +17,10 @@ import (
 // trimInterval is how often a busy publisher applies retention.
 const trimInterval = time.Second
 
+// maxBatch is small because the server starts on a transaction only once it has
+// all of it. With several in flight it runs one while the client writes the next.
+const maxBatch = 256
+
 // sender writes each batch in one transaction, so a key's records are stored together or not at all.
 type sender struct {
 	d      *Driver
@@ -46,7 +50,7 @@ func (s *sender) current() *topic {
 
 // Traits offers no delays on an existing stream, whose readers may not be Ferry's.
 func (s *sender) Traits() driver.Traits {
-	return driver.Traits{Prefix: true, Delays: !s.current().foreign()}
+	return driver.Traits{MaxBatch: maxBatch, Prefix: true, Delays: !s.current().foreign()}
 }
 
 func (s *sender) Check(r *driver.Record, spare int) error {
@@ -73,13 +77,20 @@ func (s *sender) Send(ctx context.Context, records []driver.Record) []error {
 	tx := newTransaction(ctx, len(records)+len(t.streams)+1)
 	sent := make([]int, 0, len(records))
 	var touched []int
+	words := 0
+	for i := range records {
+		words += commandWords(&records[i])
+	}
+	free := make([]any, words) // One allocation serves every command.
 	for i := range records {
 		n := s.picker.Pick(records[i].Key, len(t.streams))
 		if n < len(full) && full[n] != nil {
 			fail(i, full[n])
 			continue
 		}
-		tx.add(ctx, s.command(t, &t.streams[n], &records[i])...)
+		args := s.appendCommand(free[:0], t, &t.streams[n], &records[i])
+		free = free[len(args):]
+		tx.add(ctx, slices.Clip(args)...)
 		sent = append(sent, i)
 		if !slices.Contains(touched, n) {
 			touched = append(touched, n)
@@ -106,8 +117,15 @@ func (s *sender) Send(ctx context.Context, records []driver.Record) []error {
 	return errs
 }
 
-func (s *sender) command(t *topic, to *stream, r *driver.Record) []any {
-	args := make([]any, 0, 2*len(r.Headers)+9)
+// commandWords is the most that appendCommand adds.
+func commandWords(r *driver.Record) int {
+	if r.Delay > 0 {
+		return 2*len(r.Headers) + 9
+	}
+	return 2*len(r.Headers) + 6
+}
+
+func (s *sender) appendCommand(args []any, t *topic, to *stream, r *driver.Record) []any {
 	if r.Delay > 0 {
 		name := fmt.Sprintf("%s%016x", s.name, s.count.Add(1))
 		args = append(args, "eval", delaySource, 2, &to.key, &to.delayed, wholeMillis(r.Delay), name)
