@@ -11,13 +11,17 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"time"
 
 	goredis "github.com/redis/go-redis/v9"
 
 	"github.com/ferry/ferry/broker/driver"
 )
 
-const system = "redis"
+const (
+	system     = "redis"
+	closeGrace = 100 * time.Millisecond
+)
 
 var errCluster = driver.Errorf(driver.ErrUnsupported, "redis: the server is part of a cluster: add cluster=true, or pass a ClusterClient")
 
@@ -180,6 +184,10 @@ func (d *Driver) Close(ctx context.Context) error {
 	d.members.wait(grace)
 	var err error
 	if d.cfg.Client == nil {
+		// go-redis prints a complaint if an abandoned request is answered as it closes.
+		settle, cancel := context.WithTimeout(grace, closeGrace)
+		defer cancel()
+		d.calls.wait(settle)
 		err = d.client.Close()
 	}
 	d.calls.wait(ctx) // On the user's client, abandoned requests end only by their own deadlines.
