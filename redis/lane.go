@@ -22,6 +22,10 @@ const (
 // longestPoll is how late a lane can notice an entry for which no bell rang.
 const longestPoll = time.Second
 
+// ackDelay gathers acknowledgements, since a script costs the server far more
+// than an entry does. A crash repeats that much more finished work.
+const ackDelay = 2 * time.Millisecond
+
 // lane reads one stream as a consumer named after its lease. Every request
 // checks that lease in the server, so a member that lost it can take nothing.
 // What it holds stays pending under its name for as long as the lease lives,
@@ -56,7 +60,7 @@ func (m *member) openLane(_ context.Context, lease shard.Lease) (driver.Lane, er
 		d: g.d, group: g, shard: n, token: lease.Token, wake: m.wakes[n], cursor: "0-0",
 		keys: []string{m.leases.key, from.key, from.delayed}, bodyField: m.topic.bodyField, foreign: m.topic.foreign(),
 	}
-	l.tenure.Name = fmt.Sprintf("%s/%d", g.spec.Topic, n)
+	l.tenure.Name, l.tenure.AckDelay = fmt.Sprintf("%s/%d", g.spec.Topic, n), ackDelay
 	if n == len(m.topic.streams) {
 		l.tenure.Name, l.bodyField, l.private, l.foreign = g.spec.Topic+"/private", defaultBodyField, true, false
 	}
