@@ -64,7 +64,7 @@ func (p mortalProvider) GetData() ([]byte, error) {
 
 var errClosed = errors.New("the driver is closed")
 
-func (d *Driver) clientOptions(hosts []string, provider auth.Provider) native.ClientOptions {
+func (d *Driver) clientOptions(hosts []string) native.ClientOptions {
 	scheme := "pulsar://"
 	if d.cfg.TLS != nil {
 		scheme = "pulsar+ssl://"
@@ -73,7 +73,7 @@ func (d *Driver) clientOptions(hosts []string, provider auth.Provider) native.Cl
 		URL:               scheme + strings.Join(hosts, ","),
 		ListenerName:      d.cfg.Listener,
 		TLSConfig:         d.cfg.TLS,
-		Authentication:    mortalProvider{provider, d.life},
+		Authentication:    mortalProvider{d.provider, d.life},
 		ConnectionTimeout: dialTimeout,
 		OperationTimeout:  operationTimeout,
 		// The client drops a connection after two to three silent intervals.
@@ -85,41 +85,75 @@ func (d *Driver) clientOptions(hosts []string, provider auth.Provider) native.Cl
 	}
 }
 
-// connect makes the driver's own client, once any host has shaken hands.
-func (d *Driver) connect(ctx context.Context, provider auth.Provider) error {
+// connect makes the driver's own clients, once any host has shaken hands.
+func (d *Driver) connect(ctx context.Context) error {
+	_, maxBytes, err := d.firstToAnswer(ctx)
+	if err != nil {
+		return err
+	}
+	d.cfg.MaxMessageBytes = min(cmp.Or(d.cfg.MaxMessageBytes, maxBytes), maxBytes)
+	if d.client, err = native.NewClient(d.clientOptions(d.cfg.Hosts)); err != nil {
+		return fmt.Errorf("pulsar: %w", err)
+	}
+	d.ownClient = true
+	if len(d.cfg.Hosts) == 1 {
+		return nil
+	}
+	for _, host := range d.cfg.Hosts {
+		client, err := native.NewClient(d.clientOptions([]string{host}))
+		if err != nil {
+			return fmt.Errorf("pulsar: %w", err)
+		}
+		d.pinned = append(d.pinned, client)
+	}
+	return nil
+}
+
+// firstToAnswer greets every host, and returns the index of the first to shake hands.
+func (d *Driver) firstToAnswer(ctx context.Context) (host, maxBytes int, err error) {
 	type outcome struct {
-		maxBytes int
-		err      error
+		host, maxBytes int
+		err            error
 	}
 	outcomes := make(chan outcome, len(d.cfg.Hosts))
-	for _, host := range d.cfg.Hosts {
-		options, topic := d.clientOptions([]string{host}, provider), d.pingTopic()
+	for i, host := range d.cfg.Hosts {
+		options, topic := d.clientOptions([]string{host}), d.pingTopic()
 		go func() {
 			maxBytes, err := greet(host, options, topic)
-			outcomes <- outcome{maxBytes, err}
+			outcomes <- outcome{i, maxBytes, err}
 		}()
 	}
 	var errs []error
 	for range d.cfg.Hosts {
 		select {
 		case <-ctx.Done():
-			return driver.Errorf(driver.ErrUnavailable, "pulsar: no answer from %s: %w", strings.Join(d.cfg.Hosts, ", "), ctx.Err())
+			return 0, 0, driver.Errorf(driver.ErrUnavailable, "pulsar: no answer from %s: %w", strings.Join(d.cfg.Hosts, ", "), ctx.Err())
 		case o := <-outcomes:
-			if o.err != nil {
-				errs = append(errs, o.err)
-				continue
+			if o.err == nil {
+				return o.host, o.maxBytes, nil
 			}
-			d.cfg.MaxMessageBytes = min(cmp.Or(d.cfg.MaxMessageBytes, o.maxBytes), o.maxBytes)
-			client, err := native.NewClient(d.clientOptions(d.cfg.Hosts, provider))
-			if err != nil {
-				return fmt.Errorf("pulsar: %w", err)
-			}
-			d.client, d.ownClient = client, true
-			return nil
+			errs = append(errs, o.err)
 		}
 	}
-	return errors.Join(errs...)
+	return 0, 0, errors.Join(errs...)
 }
+
+// viaLiveHost makes a producer or consumer. Behind proxies, the client attaches
+// at the host after the one that answered its lookup, so with one of two down it
+// would fail every time. The second try uses a client that knows only a live host.
+func viaLiveHost[Options, T any](d *Driver, attach func(native.Client, Options) (T, error), options Options) (T, error) {
+	made, err := attach(d.client, options)
+	if err == nil || d.pinned == nil || !isUnreachable(err) {
+		return made, err
+	}
+	host, _, greetErr := d.firstToAnswer(d.life)
+	if greetErr != nil {
+		return made, err
+	}
+	return attach(d.pinned[host], options)
+}
+
+func isUnreachable(err error) bool { return strings.Contains(err.Error(), "connection error") }
 
 // greet makes one handshake and returns the broker's largest message. The
 // client retries a failed one until its operation timeout and tells only its
@@ -141,7 +175,7 @@ func greet(host string, options native.ClientOptions, topic string) (int, error)
 		return maxBytes, nil
 	}
 	if cause == nil {
-		if err == nil || !strings.Contains(err.Error(), "connection error") {
+		if err == nil || !isUnreachable(err) {
 			return defaultMaxMessageBytes, nil
 		}
 		cause = err

@@ -1,6 +1,7 @@
 package pulsar_test
 
 import (
+	"path"
 	"testing"
 
 	"github.com/ferry/ferry/broker/driver"
@@ -11,23 +12,32 @@ import (
 
 func TestConformance(t *testing.T) {
 	t.Parallel()
-	conformance.Run(t, harness(t, func(cfg *pulsar.Config, s *servers.Server) { cfg.AdminURL, cfg.Partitions = s.AdminURL, 3 }))
+	conformance.Run(t, harness(t, func(_ *testing.T, cfg *pulsar.Config, s *servers.Server) {
+		cfg.AdminURL, cfg.Partitions = s.AdminURL, 3
+	}))
 }
 
+// The admin API changes how topics are found, made and counted, but not what a lane does.
 func TestConformanceWithoutAdmin(t *testing.T) {
 	t.Parallel()
-	h := harness(t, func(*pulsar.Config, *servers.Server) {})
+	const reason = "it is costly and does not depend on the admin API, so only TestConformance runs it"
+	h := harness(t, func(t *testing.T, _ *pulsar.Config, _ *servers.Server) {
+		switch path.Base(t.Name()) {
+		case "RollingRestarts", "HeldPastTheLease", "BacklogStaysInTheBroker":
+			t.Skip(reason)
+		}
+	})
 	h.Restartable = func(t *testing.T) (open func(*testing.T) driver.Driver, stop, start func()) {
-		t.Skip("it starts a JVM twice, so only TestConformance runs it")
+		t.Skip(reason)
 		return nil, nil, nil
 	}
 	conformance.Run(t, h)
 }
 
-func harness(t *testing.T, adjust func(*pulsar.Config, *servers.Server)) conformance.Harness {
+func harness(t *testing.T, adjust func(*testing.T, *pulsar.Config, *servers.Server)) conformance.Harness {
 	server := shared(t)
 	open := func(t *testing.T, s *servers.Server, cfg pulsar.Config) driver.Driver {
-		adjust(&cfg, s)
+		adjust(t, &cfg, s)
 		return must(pulsar.New(deadline(t), cfg))(t)
 	}
 	return conformance.Harness{

@@ -17,6 +17,7 @@ import (
 	"unicode/utf8"
 
 	native "github.com/apache/pulsar-client-go/pulsar"
+	"github.com/apache/pulsar-client-go/pulsar/auth"
 
 	"github.com/ferry/ferry/broker/driver"
 )
@@ -45,7 +46,10 @@ type Driver struct {
 	cfg       Config
 	client    native.Client
 	ownClient bool
-	admin     *admin // nil without Config.AdminURL
+	provider  auth.Provider
+	// pinned has a client for each of several hosts. They stay unconnected until viaLiveHost needs one.
+	pinned []native.Client
+	admin  *admin // nil without Config.AdminURL
 	// recheck is how often topics are checked for added partitions.
 	recheck time.Duration
 
@@ -72,11 +76,11 @@ func New(ctx context.Context, cfg Config) (*Driver, error) {
 	if err != nil {
 		return nil, err
 	}
-	d := &Driver{cfg: cfg, client: cfg.Client, recheck: time.Minute, senders: map[topic]*sender{}}
+	d := &Driver{cfg: cfg, client: cfg.Client, provider: provider, recheck: time.Minute, senders: map[topic]*sender{}}
 	d.life, d.stop = context.WithCancel(context.Background())
 	if d.client == nil {
-		if err := d.connect(ctx, provider); err != nil {
-			d.stop()
+		if err := d.connect(ctx); err != nil {
+			_ = d.Close(ctx) // the first error is the one that matters
 			return nil, err
 		}
 	}
@@ -119,7 +123,11 @@ func (d *Driver) Topic(ctx context.Context, spec driver.TopicSpec) (driver.Sende
 	if spec.DeadLetters {
 		t.role = forDeadLetters
 	}
-	return d.sender(ctx, t)
+	s, err := d.sender(ctx, t)
+	if err != nil {
+		return nil, err
+	}
+	return s, nil
 }
 
 // Private implements [driver.Driver].
@@ -129,10 +137,14 @@ func (d *Driver) Private(ctx context.Context, spec driver.GroupSpec) (driver.Sen
 	s, err := d.sender(ctx, f.topic)
 	if err == nil {
 		// A topic made by hand keeps nothing until it has the group's cursor.
-		err = d.createSubscription(ctx, f.topic.name, f.subscription, f.kind, native.SubscriptionPositionEarliest)
-		if errors.Is(err, driver.ErrUnsupported) {
-			err = nil // members are attached, with the other type
-		}
+		partitions := *s.partitions.Load()
+		err = each(len(partitions), func(i int) error {
+			err := d.createSubscription(ctx, partitions[i].name, f.subscription, f.kind, native.SubscriptionPositionEarliest)
+			if errors.Is(err, driver.ErrUnsupported) {
+				return nil // members are attached, with the other type
+			}
+			return err
+		})
 	}
 	if errors.Is(err, driver.ErrRejected) {
 		// To a role without rights on it, a missing topic looks the same.
@@ -204,6 +216,9 @@ func (d *Driver) Close(ctx context.Context) error {
 		d.tasks.Wait()
 		if d.ownClient {
 			d.client.Close()
+		}
+		for _, client := range d.pinned {
+			client.Close()
 		}
 		return nil
 	})

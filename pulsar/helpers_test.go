@@ -12,6 +12,7 @@ import (
 	"net"
 	"net/http"
 	"net/url"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -137,6 +138,7 @@ func topicPath(topic string) string {
 type subscriptionStats struct {
 	Type                string
 	MsgBacklog          int
+	MsgOutCounter       int
 	UnackedMessages     int
 	DrainingHashesCount int
 	Consumers           []struct{ MsgOutCounter int }
@@ -273,10 +275,12 @@ func (j *journal) Write(p []byte) (int, error) {
 	return j.lines.Write(p)
 }
 
-func (j *journal) has(text string) bool {
+func (j *journal) has(text string) bool { return j.matches(regexp.QuoteMeta(text)) }
+
+func (j *journal) matches(pattern string) bool {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	return strings.Contains(j.lines.String(), text)
+	return regexp.MustCompile(pattern).Match(j.lines.Bytes())
 }
 
 // faulty configures a driver whose every connection to the broker passes

@@ -81,7 +81,7 @@ func (m *member) attach(ctx context.Context, f *feed, name string, partition int
 	g.d.subscribing.Store(options.Name, disconnected)
 	defer g.d.subscribing.Delete(options.Name)
 	var err error
-	l.consumer, err = await(ctx, func() (native.Consumer, error) { return g.d.client.Subscribe(options) }, native.Consumer.Close)
+	l.consumer, err = await(ctx, func() (native.Consumer, error) { return viaLiveHost(g.d, native.Client.Subscribe, options) }, native.Consumer.Close)
 	if err != nil {
 		return nil, explain(err, "subscribing to %s as %s", name, f.subscription)
 	}

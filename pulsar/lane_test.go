@@ -314,25 +314,6 @@ func TestFailoverMemberThatIsDisplacedLosesTheLane(t *testing.T) {
 	await(t, "the lane is lost", l.Tenure().Lost())
 }
 
-// The client takes such a message for a corrupt one and acknowledges it, before
-// any hook of ours runs. All that the driver can do is pass on its warning.
-func TestBareEmptyMessageFromAnotherProducerIsReported(t *testing.T) {
-	t.Parallel()
-	server := shared(t)
-	var logs journal
-	cfg := bare(server)
-	cfg.Logger = logs.logger()
-	topic := unique()
-	l := join(t, connect(t, cfg), groupSpec(topic)).lane(t, topic)
-	producer := must(nativeClient(t, server).CreateProducer(native.ProducerOptions{Topic: topic, DisableBatching: true}))(t)
-	for _, body := range []string{"", "next"} {
-		must(producer.Send(deadline(t), &native.ProducerMessage{Key: "k", Payload: []byte(body)}))(t)
-	}
-	if got := fetch(t, l, 1)[0]; len(got.Body) > 0 && !logs.has(`WARN msg="pulsar client: Discarding`) {
-		t.Fatal("the empty message was neither delivered nor reported")
-	}
-}
-
 func TestMixedBatchesAreReported(t *testing.T) {
 	t.Parallel()
 	server := shared(t)

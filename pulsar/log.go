@@ -76,8 +76,32 @@ func (l *clientLog) Info(args ...any)             { l.write(slog.LevelDebug, fmt
 func (l *clientLog) Infof(f string, args ...any)  { l.write(slog.LevelDebug, fmt.Sprintf(f, args...)) }
 func (l *clientLog) Warn(args ...any)             { l.write(slog.LevelInfo, fmt.Sprint(args...)) }
 func (l *clientLog) Warnf(f string, args ...any)  { l.write(slog.LevelInfo, fmt.Sprintf(f, args...)) }
-func (l *clientLog) Error(args ...any)            { l.write(slog.LevelWarn, fmt.Sprint(args...)) }
 func (l *clientLog) Errorf(f string, args ...any) { l.write(slog.LevelWarn, fmt.Sprintf(f, args...)) }
+
+func (l *clientLog) Error(args ...any) {
+	text := fmt.Sprint(args...)
+	if text == "Discarding corrupted message" && l.logger != nil {
+		l.reportLoss()
+		return
+	}
+	l.write(slog.LevelWarn, text)
+}
+
+// reportLoss tells of a message that the client is about to acknowledge unread.
+// Nothing can stop it, and only the log hears of it.
+func (l *clientLog) reportLoss() {
+	attrs := slices.Clone(l.attrs)
+	for i, attr := range attrs {
+		if id, ok := attr.Value.Any().(interface {
+			GetLedgerId() uint64
+			GetEntryId() uint64
+		}); ok {
+			attrs[i] = slog.String("position", fmt.Sprintf("%d:%d", id.GetLedgerId(), id.GetEntryId()))
+		}
+	}
+	l.logger.LogAttrs(context.Background(), slog.LevelError, "pulsar: a message is lost to the group, because the client cannot decode it: "+
+		"it is corrupt, or is unbatched with an empty body and no properties, in which case have its producer add a property", attrs...)
+}
 
 func (l *clientLog) write(level slog.Level, text string) {
 	if l.handshake != nil && level > slog.LevelDebug {

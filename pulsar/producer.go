@@ -114,7 +114,7 @@ func (p *partition) attach(m mode) (*producer, error) {
 		options.CompressionType = compressions[p.d.cfg.Compression]
 	}
 	var err error
-	if fresh.native, err = p.d.client.CreateProducer(options); err != nil {
+	if fresh.native, err = viaLiveHost(p.d, native.Client.CreateProducer, options); err != nil {
 		fresh.retire(err)
 		return nil, err
 	}

@@ -38,7 +38,7 @@ type outgoing struct {
 	err     error
 }
 
-func (d *Driver) sender(ctx context.Context, t topic) (driver.Sender, error) {
+func (d *Driver) sender(ctx context.Context, t topic) (*sender, error) {
 	names, err := d.prepare(ctx, t)
 	if err != nil {
 		return nil, err

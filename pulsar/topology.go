@@ -128,7 +128,7 @@ func (d *Driver) exists(ctx context.Context, topic string) (bool, error) {
 		if _, err := d.client.TopicPartitions(whole[:local] + pingName); err != nil && isDenied(err) {
 			return false, err
 		}
-		consumer, err := d.client.Subscribe(native.ConsumerOptions{
+		consumer, err := viaLiveHost(d, native.Client.Subscribe, native.ConsumerOptions{
 			TopicsPattern:       whole[:local] + regexp.QuoteMeta(whole[local:]) + "$",
 			SubscriptionName:    "check" + privateSuffix,
 			Name:                briefConsumer,
@@ -161,11 +161,11 @@ func (d *Driver) createSubscription(ctx context.Context, partition, name string,
 	start native.SubscriptionInitialPosition,
 ) error {
 	err := run(ctx, func() error {
-		consumer, err := d.client.Subscribe(native.ConsumerOptions{
+		consumer, err := viaLiveHost(d, native.Client.Subscribe, native.ConsumerOptions{
 			Topic: partition, SubscriptionName: name, Type: kind, SubscriptionInitialPosition: start,
-			Name:              briefConsumer,
-			ReceiverQueueSize: 1,
-			PriorityLevel:     math.MaxInt32, // last, so as not to displace an active Failover member
+			Name:                    briefConsumer,
+			EnableZeroQueueConsumer: true,          // so that the broker sends it nothing
+			PriorityLevel:           math.MaxInt32, // last, so as not to displace an active Failover member
 		})
 		if err == nil {
 			consumer.Close()

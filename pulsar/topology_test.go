@@ -67,6 +67,42 @@ func TestPrivateTopicMadeByHandKeepsMessagesForItsGroup(t *testing.T) {
 	}
 }
 
+func TestPartitionedPrivateTopicKeepsMessagesOnEveryPartition(t *testing.T) {
+	t.Parallel()
+	server, spec := shared(t), groupSpec(unique())
+	private := spec.Topic + ":g:ferry-v1"
+	rest(t, server, http.MethodPut, topicPath(private)+"/partitions", "2", nil)
+	send(t, must(connect(t, bare(server)).Private(deadline(t), spec))(t), numbered(2, 2)...)
+	for i := range 2 {
+		if n := statsOf(t, server, fmt.Sprint(private, "-partition-", i), "g").MsgBacklog; n != 1 {
+			t.Errorf("the group's backlog on partition %d is %d, want 1", i, n)
+		}
+	}
+}
+
+// dawdlingClient is one in a busy process, where a consumer lives on for a while.
+type dawdlingClient struct{ native.Client }
+
+func (c dawdlingClient) Subscribe(options native.ConsumerOptions) (native.Consumer, error) {
+	defer time.Sleep(500 * time.Millisecond)
+	return c.Client.Subscribe(options)
+}
+
+// Whatever the set-up read would be kept from the members meanwhile, and the
+// client would drop unseen what it cannot decode.
+func TestSettingUpAGroupReadsNothing(t *testing.T) {
+	t.Parallel()
+	server, spec := shared(t), groupSpec(unique())
+	spec.Inspect = true
+	d := connect(t, pulsar.Config{Client: dawdlingClient{nativeClient(t, server)}, Logger: quiet})
+	must(d.Group(deadline(t), spec))(t)
+	send(t, topicSender(t, d, spec.Topic), numbered(10, 10)...)
+	must(d.Group(deadline(t), spec))(t)
+	if stats := statsOf(t, server, spec.Topic, "g"); stats.MsgOutCounter != 0 || stats.MsgBacklog != 10 {
+		t.Fatalf("the broker sent %d messages and holds %d, want 0 and 10", stats.MsgOutCounter, stats.MsgBacklog)
+	}
+}
+
 func TestNamesThatPulsarReservesStayApart(t *testing.T) {
 	t.Parallel()
 	bothWays(t, func(t *testing.T, cfg pulsar.Config) {
@@ -205,8 +241,13 @@ func TestAddedPartitionsAreUsedAndReported(t *testing.T) {
 	s, sender := join(t, d, groupSpec(topic)), topicSender(t, d, topic)
 
 	rest(t, server, http.MethodPost, topicPath(topic)+"/partitions", "2", nil)
-	added := s.lane(t, topic+"-partition-1")
 	eventually(t, "the new partition gets a message", func() bool {
+		added := s.lane(t, topic+"-partition-1")
+		if added.Tenure().Err() != nil {
+			// The broker cuts off a member that is there before it has copied the subscription.
+			t.Log(s.release(t, added))
+			return false
+		}
 		send(t, sender, numbered(2, 2)...)
 		got, ok := tryFetch(added)
 		return ok && got.Position.Partition == 1
