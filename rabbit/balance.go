@@ -38,9 +38,12 @@ func (m *member) claim(seat int, l lane, visits *laps) bool {
 	if !ok || !m.layout.sharded {
 		return true
 	}
-	listed := shard.consumer.inspect(m.g.scope.roster()).Consumers
+	return m.keeps(seat, l, visits, shard.consumer.inspect(m.g.scope.roster()).Consumers)
+}
+
+func (m *member) keeps(seat int, l lane, visits *laps, listed int) bool {
 	least, most := m.share(listed)
-	lap := visits.next(listed / 2)
+	lap := visits.next(m.census(listed))
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if lap == 1 && len(m.held) >= least || lap == 2 && len(m.held) >= most {
@@ -50,20 +53,28 @@ func (m *member) claim(seat int, l lane, visits *laps) bool {
 	return true
 }
 
-// laps counts a shard's visits to a member in one search for an owner. A change
-// of members starts a new search.
-type laps struct {
-	count, members int
-	last           time.Time
+// laps counts a shard's visits to a member in one search for an owner. Only a
+// change of members starts a new search: a limit in time would keep a shard
+// whose laps are slow on its first for ever.
+type laps struct{ count, era int }
+
+func (l *laps) next(era int) int {
+	if era != l.era {
+		*l = laps{era: era}
+	}
+	l.count++
+	return l.count
 }
 
-func (l *laps) next(members int) int {
-	const longestLap = 5 * time.Second
-	if members != l.members || time.Since(l.last) > longestLap {
-		l.count, l.members = 0, members
+// census notes the roster's consumers, and returns a number that changes
+// whenever the number of members does.
+func (m *member) census(listed int) (era int) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if listed/2 != m.members {
+		m.members, m.era = listed/2, m.era+1
 	}
-	l.count, l.last = l.count+1, time.Now()
-	return l.count
+	return m.era
 }
 
 func (m *member) release(seat int) {
@@ -118,6 +129,7 @@ func (m *member) watch(listed chan<- error) {
 		overdue := time.AfterFunc(m.d.cfg.Lease/3, func() { m.setStalled(fmt.Errorf("rabbit: the broker is not answering for the queue %q", name)) })
 		if m.layout.sharded {
 			count := r.update(willing)
+			m.census(count)
 			least, keep := m.share(count)
 			if count/2 > members { // nobody can tell that a newcomer has none, so offer it the odd shard
 				keep = least

@@ -33,9 +33,10 @@ func liveHeap() float64 {
 // With default settings and every handler blocked, what a member holds must not
 // depend on the backlog.
 func BenchmarkBlockedHandlerHoldsABoundedBacklog(b *testing.B) {
-	const shardCount, prefetch, size = 8, 256, 4 << 10
-	for _, backlog := range []int{10_000, 50_000} {
-		b.Run(fmt.Sprint(backlog), func(b *testing.B) {
+	const shardCount, prefetch, windowBytes = 8, 256, 64 << 20
+	for _, c := range []struct{ backlog, size int }{{10_000, 4 << 10}, {50_000, 4 << 10}, {2400, 256 << 10}} {
+		backlog, size := c.backlog, c.size
+		b.Run(fmt.Sprintf("%dx%dKiB", backlog, size>>10), func(b *testing.B) {
 			for b.Loop() {
 				h := shared(b)
 				h.group(h.driver(shards(0)), h.spec("g"))
@@ -61,7 +62,7 @@ func BenchmarkBlockedHandlerHoldsABoundedBacklog(b *testing.B) {
 				close(release)
 				b.ReportMetric(float64(unacked), "unacked")
 				b.ReportMetric(heap, "heap-MiB")
-				if bound := 2.0 * shardCount * prefetch * size / (1 << 20); unacked > shardCount*prefetch || heap > bound {
+				if bound := min(2*shardCount*prefetch*float64(size), 2.5*windowBytes) / (1 << 20); unacked > shardCount*prefetch || heap > bound {
 					b.Errorf("it holds %d messages in %.1f MiB", unacked, heap)
 				}
 			}

@@ -63,10 +63,13 @@ type Config struct {
 	Shards int
 	// Prefetch is the most unacknowledged messages that a member holds of each
 	// queue, rounded down to a power of two. The default is 256, or twice the
-	// subscription's Concurrency if that is more; the most is 1,024. RabbitMQ
-	// cannot limit their bytes, so lower it for large messages. An ordered group
-	// keeps the value it was created with.
+	// subscription's Concurrency if that is more; the most is 1,024. An ordered
+	// group keeps the value it was created with.
 	Prefetch int
+	// SpillDir is where prefetched bodies beyond a subscription's WindowBytes
+	// wait, encrypted, since RabbitMQ cannot limit prefetch in bytes. If it cannot
+	// be written they stay in memory, and an error is logged. The default is [os.TempDir].
+	SpillDir string
 	// AckTimeout is how long a member may hold a message before the broker takes
 	// back all that it has of that queue (x-consumer-timeout). A subscription
 	// whose retries could take longer is refused. A new queue is declared with it,
@@ -125,6 +128,7 @@ func parseURL(raw string) (Config, error) {
 		Lease:          u.Duration("lease", 0),
 		Shards:         u.Int("shards", 0),
 		Prefetch:       u.Int("prefetch", 0),
+		SpillDir:       u.String("spill_dir", ""),
 		AckTimeout:     u.Duration("ack_timeout", 0),
 		Replicas:       u.Int("replicas", 0),
 		MaxLength:      u.Int("max_length", 0),

@@ -28,7 +28,8 @@ type consumer struct {
 	cause   error
 
 	mu              sync.Mutex
-	inbox           []*amqp.Delivery // at most prefetch
+	inbox           []waiting // at most prefetch
+	shelf           shelf
 	received, acked int64
 
 	// Only ack uses these.
@@ -36,9 +37,15 @@ type consumer struct {
 	above map[uint64]struct{} // the acknowledged tags beyond it
 }
 
+// waiting is a delivery in an inbox. It has no Body while that is on disk.
+type waiting struct {
+	*amqp.Delivery
+	spilled *spilled
+}
+
 // consume calls lose when the broker or the network ends the subscription.
-func (d *Driver) consume(c *conn, queue string, prefetch int, args amqp.Table, lose func(error)) (*consumer, error) {
-	ch, err := c.Channel()
+func (m *member) consume(queue string, prefetch int, args amqp.Table, lose func(error)) (*consumer, error) {
+	ch, err := m.conn.Channel()
 	if err != nil {
 		return nil, err
 	}
@@ -51,12 +58,12 @@ func (d *Driver) consume(c *conn, queue string, prefetch int, args amqp.Table, l
 		return nil, err
 	}
 	s := &consumer{
-		queue: queue, conn: c, ch: ch, prefetch: prefetch, above: map[uint64]struct{}{},
+		queue: queue, conn: m.conn, shelf: shelf{spill: m.spill}, ch: ch, prefetch: prefetch, above: map[uint64]struct{}{},
 		active: make(chan struct{}), arrived: make(chan struct{}, 1), ended: make(chan struct{}),
 	}
-	d.calls.Go(func() {
-		for m := range deliveries {
-			s.receive(&m)
+	m.d.calls.Go(func() {
+		for delivery := range deliveries {
+			s.receive(&delivery)
 		}
 		s.cause = fmt.Errorf("rabbit: the broker cancelled the consumer of %q: the queue was deleted, or an acknowledgement was overdue", queue)
 		select {
@@ -68,13 +75,18 @@ func (d *Driver) consume(c *conn, queue string, prefetch int, args amqp.Table, l
 		}
 		lose(s.cause)
 		close(s.ended)
+		s.drain() // what is left belongs to the next owner
 	})
 	return s, nil
 }
 
 func (s *consumer) receive(m *amqp.Delivery) {
 	s.mu.Lock()
-	s.inbox = append(s.inbox, m)
+	place := s.shelf.store(m.Body, len(s.inbox) == 0)
+	if place != nil {
+		m.Body = nil
+	}
+	s.inbox = append(s.inbox, waiting{m, place})
 	if s.received++; s.received == 1 {
 		close(s.active)
 	}
@@ -98,20 +110,12 @@ func (s *consumer) isActive() bool {
 func (s *consumer) take(ctx context.Context, dst []*amqp.Delivery, most, maxBytes int) ([]*amqp.Delivery, error) {
 	for {
 		select {
-		case <-s.ended: // what is left belongs to the next owner
+		case <-s.ended:
 			return dst, s.cause
 		default:
 		}
-		s.mu.Lock()
-		n := 0
-		for size := 0; n < min(most, len(s.inbox)) && (n == 0 || size < maxBytes); n++ {
-			size += len(s.inbox[n].Body)
-		}
-		dst = append(dst, s.inbox[:n]...)
-		s.inbox = slices.Delete(s.inbox, 0, n)
-		s.mu.Unlock()
-		if n > 0 {
-			return dst, nil
+		if more, err := s.takeWaiting(dst, most, maxBytes); err != nil || len(more) > len(dst) {
+			return more, err
 		}
 		select {
 		case <-s.arrived:
@@ -122,6 +126,25 @@ func (s *consumer) take(ctx context.Context, dst []*amqp.Delivery, most, maxByte
 	}
 }
 
+func (s *consumer) takeWaiting(dst []*amqp.Delivery, most, maxBytes int) (_ []*amqp.Delivery, err error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	n := 0
+	for size := 0; n < min(most, len(s.inbox)) && (n == 0 || size < maxBytes); n++ {
+		m := s.inbox[n]
+		if m.spilled != nil {
+			if m.Body, err = m.spilled.read(); err != nil {
+				break
+			}
+		}
+		size += len(m.Body)
+		dst = append(dst, m.Delivery)
+	}
+	s.shelf.forget(s.inbox[:n])
+	s.inbox = slices.Delete(s.inbox, 0, n)
+	return dst, err
+}
+
 // drain empties the inbox and returns its tags.
 func (s *consumer) drain() []uint64 {
 	s.mu.Lock()
@@ -130,6 +153,7 @@ func (s *consumer) drain() []uint64 {
 	for i, m := range s.inbox {
 		tags[i] = m.DeliveryTag
 	}
+	s.shelf.forget(s.inbox)
 	s.inbox = nil
 	return tags
 }

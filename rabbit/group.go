@@ -30,6 +30,7 @@ type group struct {
 
 	mu     sync.Mutex
 	layout layout
+	joined bool                   // or has tried to
 	lanes  map[*consumer]struct{} // this process's consumers on the queues
 	listed int                    // and on the roster
 }
@@ -75,6 +76,20 @@ func (g *group) prepare(ctx context.Context) (layout, error) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.layout = l
+	return l, nil
+}
+
+// layoutToJoin prepares the group again, except for its first member. Group has
+// just made those dozens of round trips, and if a queue has gone since, joining
+// fails and the next try restores it.
+func (g *group) layoutToJoin(ctx context.Context) (layout, error) {
+	g.mu.Lock()
+	l, again := g.layout, g.joined
+	g.joined = true
+	g.mu.Unlock()
+	if again {
+		return g.prepare(ctx)
+	}
 	return l, nil
 }
 

@@ -74,6 +74,20 @@ func TestMemberWithASmallerPrefetchKeepsOrder(t *testing.T) {
 	}
 }
 
+func TestOnlyARejoinRepeatsProvisioning(t *testing.T) {
+	t.Parallel()
+	h := shared(t)
+	d := h.driver(shards(1))
+	g := h.group(d, h.spec("g"))
+	_, err := h.native().QueueDelete("ferry.v1:"+h.topic+":g:0", false, false, false)
+	must(t, err)
+	_, err = g.Join(h.ctx)
+	wantError(t, err, driver.ErrNotFound)
+	m := h.join(g)
+	h.fill(h.sender(d), 0, 1)
+	h.fetch(h.accept(m), 1)
+}
+
 // hoard joins a group and acknowledges nothing, as if a key of every shard were
 // in backoff. It counts the lanes that it holds.
 func (h *host) hoard(g driver.Group) (lanes *atomic.Int32, leave func()) {

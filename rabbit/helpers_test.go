@@ -282,6 +282,8 @@ type bus struct {
 	*broker.Bus
 	h    *host
 	stop func()
+	// halt is stop for a test that expects Run to fail.
+	halt func() error
 }
 
 func (h *host) bus(changes ...func(*rabbit.Config)) bus { return h.start(true, changes) }
@@ -298,14 +300,21 @@ func (h *host) start(provision bool, changes []func(*rabbit.Config)) bus {
 	ctx, cancel := context.WithCancel(h.ctx)
 	ran := make(chan error, 1)
 	go func() { ran <- b.Run(ctx) }()
-	stop := sync.OnceFunc(func() {
-		cancel()
-		if err := errors.Join(<-ran, b.Close()); err != nil && !errors.Is(err, broker.ErrClosed) {
+	var halted sync.Once
+	halt := func() (err error) {
+		halted.Do(func() {
+			cancel()
+			err = errors.Join(<-ran, b.Close())
+		})
+		return err
+	}
+	stop := func() {
+		if err := halt(); err != nil && !errors.Is(err, broker.ErrClosed) {
 			h.t.Errorf("stopping the bus: %v", err)
 		}
-	})
+	}
 	h.t.Cleanup(stop)
-	return bus{b, h, stop}
+	return bus{b, h, stop, halt}
 }
 
 func (b bus) publish(msgs ...*broker.Message) {

@@ -31,7 +31,7 @@ func (m *member) attachQueue(i int) (*queueLane, error) {
 		l.label = shardLabel(i, len(m.layout.queues))
 	}
 	var err error
-	if l.consumer, err = m.d.consume(m.conn, m.layout.queues[i], m.layout.prefetch, nil, l.lose); err != nil {
+	if l.consumer, err = m.consume(m.layout.queues[i], m.layout.prefetch, nil, l.lose); err != nil {
 		return nil, err
 	}
 	m.g.mu.Lock()

@@ -1,8 +1,10 @@
 package rabbit
 
 import (
+	"cmp"
 	"context"
 	"fmt"
+	"math"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -65,25 +67,27 @@ type member struct {
 	g      *group
 	conn   *conn
 	layout layout
+	spill  *spill
 
 	life    context.Context // its cause is why the membership ended
 	stop    context.CancelCauseFunc
 	workers sync.WaitGroup
 	offers  chan lane
 
-	mu       sync.Mutex
-	wanted   context.Context // ends while the engine takes no lanes
-	unwant   context.CancelFunc
-	resumed  chan struct{} // closed when wanted is replaced
-	held     map[int]lane  // the shards known to be this member's
-	stalled  error
-	mismatch error
-	seenAt   time.Time // of the mismatch
+	mu           sync.Mutex
+	wanted       context.Context // ends while the engine takes no lanes
+	unwant       context.CancelFunc
+	resumed      chan struct{} // closed when wanted is replaced
+	held         map[int]lane  // the shards known to be this member's
+	members, era int           // see census
+	stalled      error
+	mismatch     error
+	seenAt       time.Time // of the mismatch
 }
 
 // Join implements [driver.Group].
 func (g *group) Join(ctx context.Context) (driver.Member, error) {
-	l, err := g.prepare(ctx)
+	l, err := g.layoutToJoin(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -92,6 +96,7 @@ func (g *group) Join(ctx context.Context) (driver.Member, error) {
 		return nil, err
 	}
 	m := &member{d: g.d, g: g, conn: c, layout: l, offers: make(chan lane), resumed: make(chan struct{}), held: map[int]lane{}}
+	m.spill = &spill{dir: g.d.cfg.SpillDir, budget: int64(cmp.Or(g.spec.WindowBytes, math.MaxInt)), socket: c.socket, log: g.spec.Logger}
 	m.life, m.stop = context.WithCancelCause(context.Background())
 	m.wanted, m.unwant = context.WithCancel(m.life)
 

@@ -137,7 +137,7 @@ func testOverdueAck(t *testing.T, h *host) {
 	}
 	close(late)
 	<-lateDone
-	b.stop()
+	wantError(t, b.halt(), nil, "may be handled again", "PRECONDITION_FAILED")
 	in := h.bus(shards(1)).subscribe(broker.Subscription{Middleware: noLetters})
 	in.want("unfinished")
 }

@@ -3,15 +3,23 @@ package rabbit
 import (
 	"net"
 	"sync"
+	"sync/atomic"
+	"time"
 )
 
-const corkSize = 64 << 10
+const (
+	corkSize = 64 << 10
+	// longestHold keeps a disk that hangs from hiding the end of the connection.
+	longestHold = 100 * time.Millisecond
+)
 
 // socket gathers the writes of a batch. The client flushes after every publish
 // and acknowledgement, which would cost a system call each.
 type socket struct {
 	net.Conn
 	raw net.Conn // beneath any TLS, whose Close can block
+
+	hold atomic.Pointer[chan struct{}] // closed when reading may go on
 
 	mu      sync.Mutex
 	corks   int
@@ -21,11 +29,30 @@ type socket struct {
 // Read closes the socket on failure. The client's own shutdown waits for a
 // lock that a blocked writer holds.
 func (s *socket) Read(p []byte) (int, error) {
+	if hold := s.hold.Load(); hold != nil {
+		select {
+		case <-*hold:
+		case <-time.After(longestHold):
+		}
+	}
 	n, err := s.Conn.Read(p)
 	if err != nil {
 		_ = s.Close()
 	}
 	return n, err
+}
+
+// holdReads slows reading until resume is called. Holds must not overlap.
+func (s *socket) holdReads() (resume func()) {
+	if s == nil { // the user dialled
+		return func() {}
+	}
+	hold := make(chan struct{})
+	s.hold.Store(&hold)
+	return func() {
+		s.hold.Store(nil)
+		close(hold)
+	}
 }
 
 func (s *socket) Close() error { return s.raw.Close() }

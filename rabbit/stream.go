@@ -139,7 +139,7 @@ func (m *member) attachStream() (*streamLane, error) {
 	l.init(m.layout.stream)
 	l.positions = m.layout.stream != topicScope(m.g.spec.Topic).letters()
 	var err error
-	if l.cursors, err = m.d.consume(m.conn, m.g.scope.cursor(), cursorPrefetch, nil, l.lose); err != nil {
+	if l.cursors, err = m.consume(m.g.scope.cursor(), cursorPrefetch, nil, l.lose); err != nil {
 		return nil, err
 	}
 	ctx, stop := context.WithCancel(context.Background())
@@ -165,7 +165,7 @@ func (l *streamLane) keep(ctx context.Context) error {
 	if l.progress.Next == 0 && l.progress.Since != 0 {
 		args[offsetArg] = time.Unix(l.progress.Since, 0)
 	}
-	if l.reader, err = l.m.d.consume(l.m.conn, l.m.layout.stream, l.m.layout.prefetch, args, l.lose); err != nil {
+	if l.reader, err = l.m.consume(l.m.layout.stream, l.m.layout.prefetch, args, l.lose); err != nil {
 		return classify(err)
 	}
 	reached, idle := l.progress.Next, time.After(time.Second)
