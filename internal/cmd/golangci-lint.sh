@@ -20,5 +20,5 @@ done
 
 echo "building golangci-lint $version into $dir (once)" >&2
 mkdir -p "$dir"
-GOBIN=$(cd "$dir" && pwd) go install -ldflags=-w "github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$version"
+GOFLAGS=-gcflags=all=-dwarf=false GOBIN=$(cd "$dir" && pwd) go install -ldflags=-w "github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$version"
 echo "$dir/golangci-lint"

@@ -2,10 +2,8 @@ package layout_test
 
 import (
 	"errors"
-	"io/fs"
 	"os"
 	"os/exec"
-	"path/filepath"
 	"strings"
 	"testing"
 )
@@ -64,18 +62,25 @@ func TestCoreLinksOnlyTheStandardLibrary(t *testing.T) {
 	}
 }
 
+func TestNothingNeedsCgo(t *testing.T) {
+	// A package that cannot do without cgo has no files left, which go list reports.
+	goList(t, "0", "-deps", "./...")
+	if using := goList(t, "1", "-f", "{{if .CgoFiles}}{{.ImportPath}}{{end}}", "./..."); len(using) > 0 {
+		t.Errorf("%v use cgo", using)
+	}
+}
+
 // linked lists the package in dir and all it depends on, less the standard library.
 func linked(t *testing.T, dir string) []string {
 	t.Helper()
-	sources, err := fs.Glob(os.DirFS(filepath.Join(root, dir)), "*.go")
-	if err != nil {
-		t.Fatal(err)
-	}
-	if len(sources) == 0 {
-		t.Skipf("there is no package in %s", dir)
-	}
-	list := exec.CommandContext(t.Context(), "go", "list", "-deps", "-f", "{{if not .Standard}}{{.ImportPath}}{{end}}", "./"+dir)
+	return goList(t, "1", "-deps", "-f", "{{if not .Standard}}{{.ImportPath}}{{end}}", "./"+dir)
+}
+
+func goList(t *testing.T, cgoEnabled string, args ...string) []string {
+	t.Helper()
+	list := exec.CommandContext(t.Context(), "go", append([]string{"list"}, args...)...)
 	list.Dir = root
+	list.Env = append(os.Environ(), "CGO_ENABLED="+cgoEnabled)
 	out, err := list.Output()
 	if exit, ok := errors.AsType[*exec.ExitError](err); ok {
 		t.Fatalf("go list: %s", exit.Stderr)
