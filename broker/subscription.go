@@ -157,8 +157,10 @@ func (p *Policy) guard(log *slog.Logger) {
 	}
 	p.Retryable = func(err error) (retry bool) {
 		defer survive()
-		retry = true
-		return retryable == nil || retryable(err)
+		if retry = true; retryable != nil {
+			retry = retryable(err)
+		}
+		return retry
 	}
 }
 

@@ -130,6 +130,8 @@ type scenario struct {
 
 func TestEveryCommittedTransferAppliesOnceAndInOrder(t *testing.T) {
 	t.Parallel()
+	// Each has four busy processes. All at once would starve the tests of other packages.
+	turns := make(chan struct{}, 2)
 	for _, s := range []scenario{
 		{name: "kafka", dialect: sqlstore.Postgres, broker: servers.Kafka, transfers: 20000, kills: 2, groupCommit: [2]int{0, 64}},
 		{name: "rabbit", dialect: sqlstore.Postgres, broker: servers.Rabbit, transfers: 20000, kills: 2, groupCommit: [2]int{0, 64}},
@@ -140,6 +142,8 @@ func TestEveryCommittedTransferAppliesOnceAndInOrder(t *testing.T) {
 	} {
 		t.Run(s.name, func(t *testing.T) {
 			t.Parallel()
+			turns <- struct{}{}
+			t.Cleanup(func() { <-turns })
 			s.run(t)
 		})
 	}

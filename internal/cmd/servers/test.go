@@ -50,8 +50,8 @@ func test(ctx context.Context, f *fleet, packages, goFlags []string) error {
 	cmd := goCommand(ctx, slices.Concat([]string{
 		"test", "-json", "-race", "-count=1", "-timeout=15m",
 		"-vet=off", // make vet covers it
-		// Tests mostly wait for servers, so more run at once than a small machine has cores.
-		fmt.Sprintf("-p=%d", max(4, runtime.GOMAXPROCS(0))),
+		// A package's tests mostly wait for servers, so more run at once than a small machine has
+		// cores. More packages than cores would starve the servers, and the tests' short leases.
 		fmt.Sprintf("-parallel=%d", max(8, runtime.GOMAXPROCS(0))),
 	}, packages, goFlags))
 	cmd.Env = slices.Concat(cmd.Env, f.env(), []string{"AWS_EC2_METADATA_DISABLED=true"})
