@@ -3,6 +3,7 @@ package main
 import (
 	"bufio"
 	"bytes"
+	"context"
 	_ "embed"
 	"encoding/json"
 	"errors"
@@ -51,6 +52,19 @@ func isPiped(stdin *os.File, r *bufio.Reader) bool {
 	case <-time.After(time.Second):
 		return false
 	}
+}
+
+// interruptible ends a read when the context does, which a terminal's or a pipe's
+// own read would not. Its goroutine may be left in that read until the process exits.
+func interruptible(ctx context.Context, input io.Reader) io.Reader {
+	r, w := io.Pipe()
+	stop := context.AfterFunc(ctx, func() { w.CloseWithError(ctx.Err()) })
+	go func() {
+		defer stop()
+		_, err := io.Copy(w, input)
+		w.CloseWithError(err)
+	}()
+	return r
 }
 
 // A line is one order of the input, or why it is not one.

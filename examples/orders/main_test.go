@@ -1,14 +1,18 @@
 package main
 
 import (
+	"context"
 	"crypto/rand"
+	"errors"
 	"fmt"
+	"io"
 	"net/url"
 	"os"
 	"path/filepath"
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/ferry/ferry/internal/proxy"
 	"github.com/ferry/ferry/internal/servers"
@@ -117,6 +121,32 @@ func TestBadDatabaseIsNamedWithoutItsPassword(t *testing.T) {
 		if err == nil || !strings.Contains(err.Error(), "-db") || strings.Contains(err.Error(), "secret") {
 			t.Errorf("%s gave %v", prefix, err)
 		}
+	}
+}
+
+func TestInterruptEndsAWaitForInput(t *testing.T) {
+	stdin, keyboard, err := os.Pipe()
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer stdin.Close()
+	defer keyboard.Close()
+	ctx, interrupt := context.WithCancel(t.Context())
+	defer interrupt()
+	ended := make(chan error, 1)
+	go func() { ended <- run(ctx, []string{"-url", "mem://interrupted", "-"}, stdin, io.Discard, io.Discard) }()
+	// More than a pipe holds, so the command is reading when the write returns.
+	if _, err := keyboard.WriteString(strings.Repeat("\n", 1<<20)); err != nil {
+		t.Fatal(err)
+	}
+	interrupt()
+	select {
+	case err := <-ended:
+		if !errors.Is(err, context.Canceled) {
+			t.Errorf("got %v", err)
+		}
+	case <-time.After(30 * time.Second):
+		t.Error("it still waits for input")
 	}
 }
 

@@ -50,7 +50,7 @@ func (t *trade) conduct(ctx context.Context, url string, input io.Reader) (err e
 	ended := make(chan error, 2)
 	go func() { ended <- bus.Run(running) }()
 	go func() { ended <- s.outbox.Relay(running, bus) }()
-	if err = s.take(ctx, input); err == nil {
+	if err = s.take(ctx, interruptible(running, input)); err == nil {
 		err = t.wait(ctx, bus, s, l)
 	}
 	stop()
