@@ -107,7 +107,7 @@ func MigrationSQL(cfg Config, from int) (string, error) {
 //
 // A message is known by its group, topic, Source and ID, or if it has an
 // IdempotencyKey by its group, topic, Type and that key. Put the inbox after any
-// middleware that sets those.
+// middleware that sets those. A dead letter is known by its failure as well.
 //
 // While the subscription runs, it also deletes expired rows and redrives keys.
 func (in *Inbox) Middleware() broker.Middleware { return in.core().Middleware() }

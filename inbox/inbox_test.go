@@ -327,6 +327,8 @@ func TestBadConfigIsRefusedByName(t *testing.T) {
 		"Table":        {Dialect: inbox.SQLite, Table: "a.b.c"},
 		"Retention":    {Dialect: inbox.SQLite, Retention: -1},
 		"PollInterval": {Dialect: inbox.SQLite, PollInterval: -1},
+		"2.592ms":      {Dialect: inbox.SQLite, Retention: 30 * 24 * 3600}, // seconds, without the unit
+		"500ns":        {Dialect: inbox.SQLite, PollInterval: 500},
 		"Isolation":    {Dialect: inbox.SQLite, Isolation: sql.LevelReadUncommitted},
 		"GroupCommit":  {Dialect: inbox.SQLite, GroupCommit: 1 << 20},
 		"GroupsAtOnce": {Dialect: inbox.SQLite, GroupsAtOnce: -1},

@@ -142,6 +142,38 @@ func TestHandlersOwnFaultsSpendAttempts(t *testing.T) {
 	})
 }
 
+// Handlers that hang can take every connection. Were that an outage, they would hang again for ever.
+func TestBusyPoolIsNoOutage(t *testing.T) {
+	each(t, []flavour{onPostgres}, inbox.Config{}, func(t *testing.T, w *world) {
+		db := w.Open(t)
+		db.SetMaxOpenConns(1)
+		in, err := inbox.New(db, w.cfg)
+		must(t, err)
+		var turn atomic.Pointer[gate]
+		rival := w.join(options{in: in, sub: broker.Subscription{Group: "rival"}}, func(context.Context, *broker.Message) error {
+			turn.Load().pass()
+			return nil
+		})
+		rivalWaitsForTheVerdict := around(func(ctx context.Context, m *broker.Message, next broker.Handler) error {
+			g := newGate()
+			turn.Store(g)
+			defer g.open()
+			return next(ctx, m)
+		})
+		o := options{in: in, outer: []broker.Middleware{rivalWaitsForTheVerdict}, sub: broker.Subscription{Timeout: 500 * time.Millisecond}}
+		w.join(o, func(ctx context.Context, _ *broker.Message) error {
+			if err := rival.bus.Publish(context.WithoutCancel(ctx), "payments", &broker.Message{}); err != nil {
+				return err
+			}
+			turn.Load().await(t) // it gets the connection when this attempt times out
+			return ctx.Err()
+		}).deliver(named("a-1")...)
+		if f := w.awaitParked("a-1").Failure; !strings.Contains(f.Error, "deadline") {
+			t.Errorf("parked with %+v", f)
+		}
+	})
+}
+
 func TestOutageDuringParkingHoldsTheKey(t *testing.T) {
 	each(t, networked, inbox.Config{}, func(t *testing.T, w *world) {
 		behind, proxy := w.Proxied(t)

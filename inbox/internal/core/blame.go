@@ -27,10 +27,14 @@ const (
 // whether the database answers now.
 func (a *attempt) blame(ctx context.Context, err error, lost bool, waited time.Duration) error {
 	timedOut := errors.Is(ctx.Err(), context.DeadlineExceeded)
+	failed := time.Now()
+	if timedOut {
+		failed, _ = ctx.Deadline()
+	}
 	switch {
 	case !timedOut && (!lost || ctx.Err() != nil):
 		return err
-	case !a.in.store.answers():
+	case !a.in.store.answers(failed):
 		a.notes.change(a.id.event, func(n *note) { n.losses = 0 })
 		return a.postpone(ctx, err)
 	case timedOut && waited < time.Since(a.began)/2:
@@ -53,7 +57,9 @@ func (a *attempt) postpone(ctx context.Context, err error) error {
 	return broker.Defer(wrap(err), delay)
 }
 
-func (s *store) answers() bool {
+// answers reports whether the database has answered since a moment. Handlers that
+// hang can leave the probe no connection, so another message's claim counts too.
+func (s *store) answers(since time.Time) bool {
 	if s.Dialect == sqlstore.SQLite {
 		return true
 	}
@@ -64,7 +70,15 @@ func (s *store) answers() bool {
 			return true
 		}
 	}
-	return false
+	heard := s.heard.Load()
+	return heard != nil && heard.After(since)
+}
+
+// hear notes that a statement was answered, if it was.
+func (s *store) hear(err error) {
+	if err == nil {
+		s.heard.Store(new(time.Now()))
+	}
 }
 
 // interrupted reports whether a commit or rollback failed for a reason other than

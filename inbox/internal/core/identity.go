@@ -7,6 +7,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"slices"
+	"strconv"
 
 	"github.com/ferry/ferry/broker"
 )
@@ -23,6 +24,7 @@ type digest [32]byte
 const (
 	ofEvent        = 'e'
 	ofEffect       = 'i'
+	ofLetter       = 'l'
 	ofKey          = 'k'
 	ofSubscription = 's'
 	ofNameless     = 'n'
@@ -68,15 +70,27 @@ func originOf(d *broker.Delivery) origin { return origin{d.Topic, d.Group, d.Ord
 func (o origin) subscription() digest { return hash(ofSubscription, o.group, o.topic) }
 
 func (o origin) identify(m *broker.Message) (identity, error) {
+	var event, effect digest
 	switch {
 	case m.IdempotencyKey != "":
-		event := hash(ofEvent, o.group, o.topic, m.Source, m.ID, m.Type, m.IdempotencyKey).after(cmp.Or(m.ID, m.IdempotencyKey))
-		return o.place(event, hash(ofEffect, o.group, o.topic, m.Type, m.IdempotencyKey).after(m.IdempotencyKey)), nil
+		event = hash(ofEvent, o.group, o.topic, m.Source, m.ID, m.Type, m.IdempotencyKey)
+		effect = hash(ofEffect, o.group, o.topic, m.Type, m.IdempotencyKey)
 	case m.ID != "":
-		event := hash(ofEvent, o.group, o.topic, m.Source, m.ID).after(m.ID)
-		return o.place(event, event), nil
+		event = hash(ofEvent, o.group, o.topic, m.Source, m.ID)
+		effect = event
+	default:
+		return identity{}, ErrNoID
 	}
-	return identity{}, ErrNoID
+	// Each failure of a message is a letter of its own. But one that has been
+	// published back to its topic is the message again, which other groups have applied.
+	if f, ok := broker.FailureOf(m); ok && f.Topic != o.topic {
+		event, effect = event.failedAs(&f), effect.failedAs(&f)
+	}
+	return o.place(event.after(cmp.Or(m.ID, m.IdempotencyKey)), effect.after(cmp.Or(m.IdempotencyKey, m.ID))), nil
+}
+
+func (d digest) failedAs(f *broker.Failure) digest {
+	return hash(ofLetter, string(d[:]), f.Topic, f.Group, strconv.FormatInt(f.Last.UnixNano(), 10))
 }
 
 func (o origin) place(event, effect digest) identity {

@@ -47,8 +47,10 @@ type Config struct {
 
 func (c *Config) complete() error {
 	switch {
-	case c.Retention < 0 || c.PollInterval < 0:
-		return errors.New("neither Config.Retention nor PollInterval can be negative: use 0 for the default")
+	case c.Retention != 0 && c.Retention < 10*time.Millisecond: // a number without its unit would end deduplication
+		return fmt.Errorf("Config.Retention is %v: use a duration such as 7 * 24 * time.Hour, or 0 for the default", c.Retention)
+	case c.PollInterval != 0 && c.PollInterval < time.Millisecond:
+		return fmt.Errorf("Config.PollInterval is %v: use a duration such as time.Second, or 0 for the default", c.PollInterval)
 	case c.GroupCommit < 0 || c.GroupCommit > maxGroup:
 		return fmt.Errorf("Config.GroupCommit is %d: use 0 for none, or up to %d", c.GroupCommit, maxGroup)
 	case c.GroupsAtOnce < 0:

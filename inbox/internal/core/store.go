@@ -4,6 +4,7 @@ import (
 	"context"
 	"database/sql"
 	"errors"
+	"sync/atomic"
 	"time"
 
 	"github.com/ferry/ferry/internal/sqlstore"
@@ -21,6 +22,8 @@ type store struct {
 	isolation sql.IsolationLevel
 	// claimOne and claimMany are PostgreSQL's hot statements.
 	claimOne, claimMany string
+	// heard is when the first write of a transaction last succeeded.
+	heard atomic.Pointer[time.Time]
 }
 
 // unpack turns one argument of concatenated digests, and its length, into rows.
@@ -193,6 +196,7 @@ func (s *store) claim(ctx context.Context, q sqlstore.Querier, rows, keys []dige
 		}
 	}
 	n, err := q.Exec(ctx, statement, args...)
+	s.hear(err)
 	return err == nil && n == int64(len(rows)), err
 }
 
@@ -205,6 +209,7 @@ func (s *store) remember(ctx context.Context, q sqlstore.Querier, row digest) (b
 func (s *store) refresh(ctx context.Context, tx sqlstore.Tx, row digest) error {
 	_, err := s.exec(ctx, tx, "INSERT INTO {table} (id, expires_at) VALUES (?, {now} + ?) "+s.orUpdate()+" expires_at = {now} + ?",
 		row[:], s.retention, s.retention)
+	s.hear(err)
 	return err
 }
 
