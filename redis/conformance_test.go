@@ -22,7 +22,7 @@ func runConformance(t *testing.T, mode string) {
 	const lease = 3 * time.Second
 	server := servers.Shared(t, servers.Redis)
 	open := func(t *testing.T, url string) driver.Driver {
-		return must(redis.New(patiently(t), redis.Config{URL: withParams(url, "mode="+mode), Shards: 4, Lease: lease}))(t)
+		return must(redis.New(patiently(t), redis.Config{URL: withParams(url, "mode="+mode), Shards: 4, Lease: lease, MaxMessageBytes: 2 << 20}))(t)
 	}
 	conformance.Run(t, conformance.Harness{
 		Open: func(t *testing.T) driver.Driver { return open(t, server.URL) },

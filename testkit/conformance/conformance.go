@@ -61,6 +61,7 @@ var cases = []testCase{
 	{"G11/RollingRestarts", durable, rollingRestarts},
 	{"G7/LostOwnershipCancels", durable | network, lostOwnershipCancels},
 	{"G10/NetworkPartition", network, networkPartition},
+	{"G11/ShutdownWhileCutOff", network, shutdownWhileCutOff},
 	{"G7/HeldPastTheLease", durable, heldPastTheLease},
 	{"G5/UnorderedRetrySurvivesRestart", durable, unorderedRetrySurvivesRestart},
 	{"G6/Redrive", durable, redrive},

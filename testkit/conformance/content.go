@@ -29,8 +29,9 @@ func richMessage() *broker.Message {
 		Time: time.Date(2020, 2, 29, 1, 2, 3, 456789012, time.UTC), DeliverAt: time.Unix(1e9, 1).UTC(),
 		ExpiresAt:     time.Date(2200, 1, 1, 0, 0, 0, 0, time.UTC),
 		CorrelationID: "flow 1", CausationID: "cause", IdempotencyKey: "once", ContentType: "application/x-test; a=b",
-		Headers: headers("plain", "text", "twice", "1", "twice", "2", "bytes", "\x00\xff\r\n", "empty", ""),
-		Body:    []byte("\x00\xff\xfe not text"),
+		Headers: headers("plain", "text", "twice", "1", "twice", "2", "bytes", "\x00\xff\r\n", "empty", "",
+			"traceparent", "00-5b8aa5a2d2c872e8321cf37308d69df2-051581bf3cb55c13-01", "tracestate", "shop=1"),
+		Body: []byte("\x00\xff\xfe not text"),
 	}
 }
 

@@ -263,7 +263,7 @@ func joinDuringBackoff(e *env) {
 		first.publish(m)
 	}
 	e.await("the keys to be in backoff", func() bool { return failures.Load() >= stuckKeys })
-	e.member(e.subscription(), work(&joinerHandled))
+	joiner := e.member(e.subscription(), work(&joinerHandled))
 	round := func() {
 		e.Helper()
 		first.publish(l.batch(24, 24)...)
@@ -274,4 +274,10 @@ func joinDuringBackoff(e *env) {
 		return joinerHandled.Load() > 0
 	})
 	round()
+
+	// The handover finished none of them.
+	first.stop()
+	joiner.stop()
+	e.member(e.subscription(), l.handler(nil))
+	l.awaitAll()
 }

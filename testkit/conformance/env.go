@@ -177,12 +177,18 @@ func (n *node) run() *node {
 	return n
 }
 
-// halt ends Run and closes the bus, and returns the first error.
-func (n *node) halt() (err error) {
+// endRun returns Run's result, or nil if it is not running.
+func (n *node) endRun() (err error) {
 	if n.cancel != nil {
 		n.cancel()
 		n.cancel, err = nil, <-n.result
 	}
+	return err
+}
+
+// halt ends Run and closes the bus, and returns the first error.
+func (n *node) halt() error {
+	err := n.endRun()
 	if closeErr := n.Close(); err == nil {
 		err = closeErr
 	}

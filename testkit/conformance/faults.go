@@ -9,13 +9,13 @@ import (
 	"github.com/ferry/ferry/broker"
 )
 
-func (e *env) partitioned() (*node, func(on bool)) {
+func (e *env) partitioned(cfg broker.Config) (*node, func(on bool)) {
 	e.Helper()
 	if e.h.Partitioned == nil {
 		e.Fatal("conformance: set Harness.Partitioned, or list this case in Gaps")
 	}
 	d, cut := e.h.Partitioned(e.T)
-	n := e.nodeOn(d, e.config())
+	n := e.nodeOn(d, cfg)
 	e.Cleanup(func() { cut(false) })
 	return n, cut
 }
@@ -24,7 +24,7 @@ func (e *env) partitioned() (*node, func(on bool)) {
 func lostOwnershipCancels(e *env) {
 	l := e.ledger()
 	l.faulty = true
-	zombie, cut := e.partitioned()
+	zombie, cut := e.partitioned(e.config())
 	started, cancelled := newGate(), make(chan error, 1)
 	s := e.subscription()
 	s.Timeout = 2 * patience
@@ -56,8 +56,58 @@ func lostOwnershipCancels(e *env) {
 	l.flush(e.node())
 }
 
+// A process that cannot reach the broker still stops on time, admits that its
+// finished work may repeat, and loses nothing.
+func shutdownWhileCutOff(e *env) {
+	const drain, slack = time.Second, 5 * time.Second
+	l, started, release := e.ledger(), newGate(), newGate()
+	defer release.open()
+	l.faulty = true
+	cfg := e.config()
+	cfg.DrainTimeout = drain
+	n, cut := e.partitioned(cfg)
+	n.subscribe(e.subscription(), l.handler(func(context.Context, *broker.Message) error {
+		started.open()
+		<-release.opened
+		return nil
+	})).run()
+	n.publish(l.batch(12, 4)...)
+	receive(e, "the first handler", started.opened)
+
+	cut(true)
+	release.open()
+	outcome := make(chan error, 1)
+	e.must(n.PublishAsync(e.Context(), e.topic, &broker.Message{Type: "probe", Key: "probe"}, func(err error) { outcome <- err }))
+	onTime := func(what string, call func() error) error {
+		began := time.Now()
+		err := call()
+		if took := time.Since(began); took > drain+slack {
+			e.Errorf("G11: %s took %v, with a DrainTimeout of %v", what, took, drain)
+		}
+		return err
+	}
+	if err := onTime("Run", n.endRun); err == nil && e.abilities.Durable {
+		e.Error("G11: Run returned nil, though the broker cannot have heard of the finished messages")
+	}
+	_ = onTime("Close", n.Close)
+	if receive(e, "G1: the outcome of a publish that Close cut short", outcome) == nil {
+		e.Error("G1: a message was confirmed that the broker cannot have had")
+	}
+
+	cut(false)
+	if e.abilities.Durable {
+		traffic := l.handler(nil)
+		l.flush(e.member(e.subscription(), func(ctx context.Context, m *broker.Message) error {
+			if m.Type == "probe" {
+				return nil
+			}
+			return traffic(ctx, m)
+		}))
+	}
+}
+
 func networkPartition(e *env) {
-	n, cut := e.partitioned()
+	n, cut := e.partitioned(e.config())
 	outage(e, n, func() { cut(true) }, func() { cut(false) })
 }
 

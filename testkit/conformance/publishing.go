@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/broker/driver"
 )
 
 // Batches, concurrent calls and asynchronous calls all arrive whole, and in order for each key.
@@ -48,17 +49,30 @@ func confirmedIsDelivered(e *env) {
 	l.awaitAll()
 }
 
+// oversizeBody is no larger than it must be: under the race detector, copying
+// tens of megabytes pauses the whole process, and other cases lose their leases.
+func (n *node) oversizeBody() []byte {
+	sender, err := n.Driver().Topic(n.e.Context(), driver.TopicSpec{Name: n.e.topic, Create: true})
+	n.e.must(err)
+	for size := 1 << 20; ; size *= 2 {
+		record := driver.Record{Key: "a", Body: make([]byte, size+1)}
+		if size == 64<<20 || sender.Check(&record, 0) != nil {
+			return record.Body
+		}
+	}
+}
+
 // A message that cannot be sent takes its key's successors with it, and no others.
 func partialBatch(e *env) {
 	l := e.ledger()
 	n := e.member(e.subscription(), l.handler(nil))
 	// The ledger knows nothing of these two, so it would report their arrival.
-	oversize := &broker.Message{Key: "a", Body: make([]byte, 40<<20)}
+	oversize := &broker.Message{Key: "a", Body: n.oversizeBody()}
 	successor := &broker.Message{Key: "a", Body: []byte("1000")}
 	err := n.Publish(e.Context(), e.topic, l.next("a"), l.next("b"), oversize, successor, l.next("b"))
 	batch, ok := errors.AsType[*broker.BatchError](err)
 	if !ok || len(batch.Errs) != 5 {
-		e.Fatalf("G1: a batch with a 40 MiB message gave %v, not a BatchError of 5", err)
+		e.Fatalf("G1: a batch with an oversize message gave %v, not a BatchError of 5", err)
 	}
 	for i, err := range batch.Errs {
 		if failed := i == 2 || i == 3; failed != (err != nil) || failed != errors.Is(err, broker.ErrRejected) {
