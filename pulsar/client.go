@@ -276,6 +276,9 @@ func explain(err error, format string, args ...any) error {
 			return driver.Errorf(r.kind, "pulsar: %s: %w: %s", doing, err, r.wayOut)
 		}
 	}
+	if strings.Contains(err.Error(), "ServiceNotReady") {
+		return driver.Errorf(driver.ErrUnavailable, "pulsar: %s: %w: the topic is moving, or the brokers do not advertise the URL's listener", doing, err)
+	}
 	return driver.Errorf(driver.ErrUnavailable, "pulsar: %s: %w", doing, err)
 }
 

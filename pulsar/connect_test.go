@@ -108,6 +108,10 @@ func TestOpenChecksWhatTheURLNames(t *testing.T) {
 	if _, err := nowhere.Group(deadline(t), groupSpec("orders")); !errors.Is(err, driver.ErrNotFound) || !strings.Contains(err.Error(), "namespace") {
 		t.Errorf("got %v, want ErrNotFound for the namespace", err)
 	}
+	deaf := must(openURL(t, "pulsar://"+s.Addr+"?listener=absent"))(t)
+	if _, err := deaf.Group(deadline(t), groupSpec(unique())); err == nil || !strings.Contains(err.Error(), "listener") {
+		t.Errorf("got %v, want a mention of the listener", err)
+	}
 	_ = refuses(t, "pulsar://"+s.Addr+"?admin=http://"+hangingUp(t), "admin URL")
 	_ = refuses(t, "pulsar://"+s.Addr+"?admin="+s.AdminURL+"/elsewhere", "admin URL")
 }

@@ -50,7 +50,7 @@ type Driver struct {
 	// pinned has a client for each of several hosts. They stay unconnected until viaLiveHost needs one.
 	pinned []native.Client
 	admin  *admin // nil without Config.AdminURL
-	// recheck is how often topics are checked for added partitions.
+	// recheck is how often topics are checked for added partitions, and a missing private topic is looked for.
 	recheck time.Duration
 
 	// life ends with Close, which then waits for tasks.

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"log/slog"
 	"sync"
+	"sync/atomic"
 
 	native "github.com/apache/pulsar-client-go/pulsar"
 
@@ -17,8 +18,11 @@ type group struct {
 	d      *Driver
 	spec   driver.GroupSpec
 	logger *slog.Logger
-	feeds  []*feed
 	depth  depth
+
+	main, private *feed // an inspector has no private one
+	// hasPrivate is false while the private topic is missing or out of reach.
+	hasPrivate atomic.Bool
 	// mixedBatch logs the first batch that Key_Shared cannot keep in order.
 	mixedBatch sync.Once
 }
@@ -38,13 +42,15 @@ func (d *Driver) Group(ctx context.Context, spec driver.GroupSpec) (driver.Group
 	}
 	g := &group{d: d, spec: spec, logger: cmp.Or(spec.Logger, d.cfg.Logger)}
 	g.depth.size = min(max(spec.Window/2, minDepth), defaultDepth)
-	if err := g.add(ctx, &feed{topic{name: s.topic, create: spec.Create}, s.subscription, s.kind}, spec.Start); err != nil {
+	g.main = &feed{topic{name: s.topic, create: spec.Create}, s.subscription, s.kind}
+	if err := g.storeStart(ctx, g.main, spec.Start); err != nil {
 		return nil, err
 	}
 	if spec.Inspect {
 		return g, nil
 	}
-	err = g.add(ctx, d.privateFeed(spec), driver.Start{})
+	g.private = d.privateFeed(spec)
+	err = g.findPrivate(ctx)
 	if !spec.Create && (errors.Is(err, driver.ErrNotFound) || errors.Is(err, driver.ErrRejected)) {
 		g.logger.InfoContext(ctx, "pulsar: without its private topic, the group retries in place and cannot be redriven to", "error", err)
 	} else if err != nil {
@@ -62,8 +68,23 @@ func (d *Driver) privateFeed(spec driver.GroupSpec) *feed {
 	return f
 }
 
-// add stores where a feed starts on each partition.
-func (g *group) add(ctx context.Context, f *feed, start driver.Start) error {
+func (g *group) findPrivate(ctx context.Context) error {
+	err := g.storeStart(ctx, g.private, driver.Start{})
+	if err == nil {
+		g.hasPrivate.Store(true)
+	}
+	return err
+}
+
+func (g *group) feeds() []*feed {
+	if g.hasPrivate.Load() {
+		return []*feed{g.main, g.private}
+	}
+	return []*feed{g.main}
+}
+
+// storeStart stores where a feed starts on each partition.
+func (g *group) storeStart(ctx context.Context, f *feed, start driver.Start) error {
 	partitions, err := g.d.prepare(ctx, f.topic)
 	if err != nil {
 		return err
@@ -72,7 +93,7 @@ func (g *group) add(ctx context.Context, f *feed, start driver.Start) error {
 	if start.Latest {
 		position = native.SubscriptionPositionLatest
 	}
-	err = each(len(partitions), func(i int) error {
+	return each(len(partitions), func(i int) error {
 		if !start.Time.IsZero() {
 			if err := g.d.admin.createSubscriptionAt(ctx, partitions[i], f.subscription, start.Time); err != nil {
 				return err
@@ -80,10 +101,6 @@ func (g *group) add(ctx context.Context, f *feed, start driver.Start) error {
 		}
 		return g.d.createSubscription(ctx, partitions[i], f.subscription, f.kind, position)
 	})
-	if err == nil {
-		g.feeds = append(g.feeds, f)
-	}
-	return err
 }
 
 // each calls do for 0 to n-1, several at a time, and returns one of the errors.
@@ -109,7 +126,7 @@ func (g *group) Backlog(ctx context.Context) (int64, error) {
 	// A retry is stored before its original is acknowledged, so counting the
 	// private topic last cannot miss a message that moves meanwhile.
 	var total int64
-	for _, f := range g.feeds {
+	for _, f := range g.feeds() {
 		partitions, err := g.d.partitions(ctx, f.topic.name)
 		if err != nil {
 			return -1, err

@@ -3,6 +3,7 @@ package pulsar
 import (
 	"context"
 	"errors"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -27,26 +28,51 @@ var errLeft = errors.New("pulsar: the member has left")
 func (g *group) Join(ctx context.Context) (driver.Member, error) {
 	m := &member{g: g, lanes: make(chan *lane)}
 	m.life, m.end = context.WithCancelCause(g.d.life)
-	for _, f := range g.feeds {
-		partitions, err := g.d.prepare(ctx, f.topic)
-		if err == nil {
-			err = m.serve(ctx, f, partitions, 0)
-		}
-		if err != nil {
+	feeds := g.feeds()
+	for _, f := range feeds {
+		if err := m.follow(ctx, f); err != nil {
 			_ = m.Close(ctx) // the first error is the one that matters
 			return nil, err
 		}
-		m.tasks.Go(func() {
-			served := len(partitions)
-			g.d.watchPartitions(m.life, f.topic.name, served, func(partitions []string) {
-				if err := m.serve(m.life, f, partitions, served); err != nil {
-					m.end(err)
-				}
-				served = len(partitions)
-			})
-		})
+	}
+	if g.private != nil && !slices.Contains(feeds, g.private) {
+		m.tasks.Go(m.awaitPrivate)
 	}
 	return m, nil
+}
+
+// follow serves a feed's partitions, and any that are added later.
+func (m *member) follow(ctx context.Context, f *feed) error {
+	partitions, err := m.g.d.prepare(ctx, f.topic)
+	if err == nil {
+		err = m.serve(ctx, f, partitions, 0)
+	}
+	if err != nil {
+		return err
+	}
+	m.tasks.Go(func() {
+		served := len(partitions)
+		m.g.d.watchPartitions(m.life, f.topic.name, served, func(partitions []string) {
+			if err := m.serve(m.life, f, partitions, served); err != nil {
+				m.end(err)
+			}
+			served = len(partitions)
+		})
+	})
+	return nil
+}
+
+// awaitPrivate follows the private topic once someone has made it, since a
+// redrive can write there from then on.
+func (m *member) awaitPrivate() {
+	for pause(m.life, m.g.d.recheck) {
+		if m.g.findPrivate(m.life) == nil {
+			if err := m.follow(m.life, m.g.private); err != nil {
+				m.end(err)
+			}
+			return
+		}
+	}
 }
 
 // serve attaches to the partitions from first on, and tends them from then on.

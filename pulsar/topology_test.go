@@ -67,6 +67,21 @@ func TestPrivateTopicMadeByHandKeepsMessagesForItsGroup(t *testing.T) {
 	}
 }
 
+func TestRunningMemberReadsAPrivateTopicThatIsMadeLater(t *testing.T) {
+	t.Parallel()
+	server, spec := shared(t), groupSpec(unique())
+	spec.Create = false
+	rest(t, server, http.MethodPut, topicPath(spec.Topic), "", nil)
+	d, private := connect(t, withAdmin(server)), spec.Topic+":g:ferry-v1"
+	d.RecheckEvery(100 * time.Millisecond)
+	s := join(t, d, spec)
+	s.lane(t, spec.Topic)
+
+	rest(t, server, http.MethodPut, topicPath(private), "", nil)
+	send(t, must(d.Private(deadline(t), spec))(t), numbered(1, 1)...)
+	fetch(t, s.lane(t, private), 1)
+}
+
 func TestPartitionedPrivateTopicKeepsMessagesOnEveryPartition(t *testing.T) {
 	t.Parallel()
 	server, spec := shared(t), groupSpec(unique())
