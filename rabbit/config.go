@@ -67,8 +67,9 @@ type Config struct {
 	// group keeps the value it was created with.
 	Prefetch int
 	// SpillDir is where prefetched bodies beyond a subscription's WindowBytes
-	// wait, encrypted, since RabbitMQ cannot limit prefetch in bytes. If it cannot
-	// be written they stay in memory, and an error is logged. The default is [os.TempDir].
+	// wait, encrypted, since RabbitMQ cannot limit prefetch in bytes. New checks one
+	// that is given. The default is [os.TempDir]. Whenever it cannot be written,
+	// the bodies stay in memory and an error is logged.
 	SpillDir string
 	// AckTimeout is how long a member may hold a message before the broker takes
 	// back all that it has of that queue (x-consumer-timeout). A subscription
@@ -138,7 +139,7 @@ func parseURL(raw string) (Config, error) {
 		Topics:         map[string]Topic{},
 	}
 	list := func(name string) []string {
-		return strings.FieldsFunc(u.String(name, ""), func(r rune) bool { return r == ',' })
+		return strings.FieldsFunc(u.String(name, ""), func(r rune) bool { return r == ',' || r == ' ' })
 	}
 	for _, topic := range list("streams") {
 		cfg.Topics[topic] = Topic{Stream: true}
@@ -200,6 +201,11 @@ func (c Config) check() error {
 		return fmt.Errorf("the acknowledgement timeout is %v; it must be at least 1s", c.AckTimeout)
 	case c.RetryTiers[0] < time.Second || slices.Max(c.RetryTiers) > maxTier:
 		return fmt.Errorf("the retry tiers are %v; each must be from 1s to %v", c.RetryTiers, maxTier)
+	}
+	if c.SpillDir != "" {
+		if err := checkSpillDir(c.SpillDir); err != nil {
+			return fmt.Errorf("spill_dir must be a directory that this process can write in: %w", err)
+		}
 	}
 	for name, t := range c.Topics {
 		if err := t.check(); err != nil {

@@ -13,11 +13,11 @@ import (
 
 func TestURLFillsTheConfig(t *testing.T) {
 	got, err := parseURL("amqp://u:p%40ss@a,b:5673/%2Fshop?shards=4&prefetch=64&replicas=5&lease=9s&max_length=10&retention=72h" +
-		"&max_message_size=1024&retry_tiers=10s,1m&streams=audit&unroutable=drop&ack_timeout=1h")
+		"&max_message_size=1024&retry_tiers=10s,1m&streams=audit,%20log&unroutable=drop&ack_timeout=1h")
 	want := Config{
 		Hosts: []string{"a:5672", "b:5673"}, VHost: "/shop", User: "u", Password: "p@ss", Shards: 4, Prefetch: 64, Replicas: 5,
 		Lease: 9 * time.Second, MaxLength: 10, Retention: 72 * time.Hour, MaxMessageSize: 1024, AckTimeout: time.Hour,
-		RetryTiers: []time.Duration{10 * time.Second, time.Minute}, Topics: map[string]Topic{"audit": {Stream: true}}, DropUnroutable: true,
+		RetryTiers: []time.Duration{10 * time.Second, time.Minute}, Topics: map[string]Topic{"audit": {Stream: true}, "log": {Stream: true}}, DropUnroutable: true,
 	}
 	if err != nil || fmt.Sprintf("%+v", got) != fmt.Sprintf("%+v", want) {
 		t.Errorf("got %+v, %v", got, err)
@@ -40,6 +40,7 @@ func TestOpenExplainsWhatIsWrong(t *testing.T) {
 		"retry_tiers=10ms":  "from 1s",
 		"auth=external":     "tls_cert",
 		"unroutable=ignore": "drop",
+		"spill_dir=absent":  "spill_dir",
 	} {
 		_, err := broker.Open(t.Context(), "amqp://user:hunter2@"+down.Addr()+"/?"+query, broker.Config{Source: "test"})
 		if err == nil || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "hunter2") {

@@ -146,7 +146,7 @@ func (g *group) checkHold(s *session) {
 	if g.spec.Unordered && g.spec.Timeout <= limit && len(g.existingTiers(s)) > 0 {
 		return // its long retries wait in the broker
 	}
-	s.fail(unsupported("with its retries a message could be held for %v, over the queue's consumer timeout of %v; lower Timeout or the attempts, or raise the queue's timeout and give it as ack_timeout", hold, limit))
+	s.fail(unsupported("with its retries a message could be held for %v, over the queue's consumer timeout of %v; lower Timeout or the attempts, or raise the queue's timeout and give it as ack_timeout", hold.Round(time.Second), limit))
 }
 
 func (g *group) refuseReplay(s *session) {

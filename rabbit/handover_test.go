@@ -179,6 +179,9 @@ func TestBacklogCountsWaitingHeldAndDelayedMessages(t *testing.T) {
 		t.Errorf("with no member the backlog is %d, want 301", n)
 	}
 	l := h.accept(h.join(g))
+	if left := h.native().inspect("ferry.v1:" + h.topic + ":g:0").Messages; left != 300-256 {
+		t.Errorf("%d of 300 messages stayed in the broker, with a prefetch of 256", left)
+	}
 	if n := backlog(g); n < 301 {
 		t.Errorf("with messages prefetched the backlog is %d, want at least 301", n)
 	}

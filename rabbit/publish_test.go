@@ -3,9 +3,11 @@ package rabbit_test
 import (
 	"errors"
 	"fmt"
+	"math"
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
@@ -220,4 +222,20 @@ func TestGroupReportsAPublisherThatCountsShardsDifferently(t *testing.T) {
 	early.publish(keyed("kept")...)
 	in.want("kept")
 	wantError(t, b.Health(h.ctx), nil, `"5" shards`, "shards=2")
+}
+
+// The broker refuses a declaration whose arguments differ from the queue's, and says how.
+func TestProvisioningOptionsReachTheBroker(t *testing.T) {
+	t.Parallel()
+	h := shared(t)
+	h.group(h.driver(h.is(rabbit.Topic{Stream: true}), func(c *rabbit.Config) { c.Retention, c.Replicas = time.Hour, 5 }), h.spec("g"))
+	for suffix, want := range map[string]amqp.Table{
+		"::stream": {amqp.QueueTypeArg: "stream", amqp.StreamMaxAgeArg: "3600s", "x-initial-cluster-size": int64(5)},
+		":g:all": {
+			amqp.QueueTypeArg: "quorum", "x-quorum-initial-group-size": int64(5),
+			amqp.QueueOverflowArg: "reject-publish", "x-delivery-limit": int64(math.MaxInt32),
+		},
+	} {
+		h.native().queue("ferry.v1:"+h.topic+suffix, want)
+	}
 }

@@ -118,6 +118,20 @@ func newSegment(dir string) (*segment, error) {
 	return g, nil
 }
 
+// checkSpillDir finds a mistake at the start, rather than under the first backlog.
+func checkSpillDir(dir string) error {
+	g, err := newSegment(dir)
+	if err == nil {
+		g.close()
+	}
+	return err
+}
+
+func (g *segment) close() {
+	_ = g.file.Close()
+	_ = os.Remove(g.file.Name()) // Windows cannot remove an open file
+}
+
 func (p *spilled) read() ([]byte, error) {
 	body := make([]byte, p.size)
 	_, err := p.segment.file.ReadAt(body, p.at)
@@ -147,8 +161,7 @@ func (s *shelf) release(g *segment) {
 	if g.bodies--; g.bodies > 0 {
 		return
 	}
-	_ = g.file.Close()
-	_ = os.Remove(g.file.Name()) // Windows cannot remove an open file
+	g.close()
 	if s.current == g {
 		s.current = nil
 	}

@@ -31,8 +31,8 @@ const largeCount, largeSize = 40, 64 << 10
 
 func largeBody(i int) []byte { return bytes.Repeat(fmt.Appendf(nil, "secret%02d", i), largeSize/8) }
 
-// largeBacklog joins a group whose window has room for four of its messages.
-func (h *host) largeBacklog(dir string, log *slog.Logger) driver.Member {
+// largeBacklog fills a group whose window has room for four of its messages.
+func (h *host) largeBacklog(dir string, log *slog.Logger) driver.Group {
 	d := h.driver(shards(1), func(c *rabbit.Config) { c.SpillDir = dir })
 	spec := h.spec("g")
 	spec.WindowBytes, spec.Logger = 4*largeSize, log
@@ -44,7 +44,7 @@ func (h *host) largeBacklog(dir string, log *slog.Logger) driver.Member {
 	if errs := h.sender(d).Send(h.ctx, records); errs != nil {
 		h.t.Fatal(errs)
 	}
-	return h.join(g)
+	return g
 }
 
 func (h *host) wantLarge(l driver.Lane, from, to int) {
@@ -60,7 +60,7 @@ func (h *host) wantLarge(l driver.Lane, from, to int) {
 func TestBodiesBeyondWindowBytesWaitOnDisk(t *testing.T) {
 	t.Parallel()
 	h, dir := shared(t), t.TempDir()
-	m := h.largeBacklog(dir, slog.New(slog.DiscardHandler))
+	m := h.join(h.largeBacklog(dir, slog.New(slog.DiscardHandler)))
 	// spilled waits until all but four of so many messages are on disk.
 	spilled := func(messages int) (path string) {
 		t.Helper()
@@ -106,8 +106,10 @@ func (l logLines) Write(p []byte) (int, error) {
 
 func TestUnwritableSpillDirIsLoggedAndLosesNothing(t *testing.T) {
 	t.Parallel()
-	h, lines := shared(t), make(logLines, largeCount)
-	l := h.accept(h.largeBacklog(filepath.Join(t.TempDir(), "absent"), slog.New(slog.NewTextHandler(lines, nil))))
+	h, dir, lines := shared(t), t.TempDir(), make(logLines, largeCount)
+	g := h.largeBacklog(dir, slog.New(slog.NewTextHandler(lines, nil)))
+	must(t, os.Remove(dir))
+	l := h.accept(h.join(g))
 	if line := receive(t, lines); !strings.Contains(line, "spill_dir") {
 		t.Errorf("the log does not name the way out: %s", line)
 	}
