@@ -435,3 +435,28 @@ func TestRedriveRepeatsNoLetterAfterKafkaForgetsItsReader(t *testing.T) {
 		}
 	}
 }
+
+func TestSubscriptionsResumeOnceAfterRepeatedCuts(t *testing.T) {
+	c := shared(t)
+	link, dial := through(t, c.addr)
+	b := c.bus(kafka.Config{Options: []kgo.Opt{dial}}, broker.Config{Provision: true})
+	var first, second ledger
+	_, err := b.Subscribe(c.ctx, broker.Subscription{Topic: c.topic, Group: "h"}, second.handle)
+	check(t, err)
+	stop := c.run(b, broker.Subscription{}, first.handle)
+	const rounds = 3
+	for i := range rounds {
+		check(t, c.native.ProduceSync(c.ctx, kgo.KeyStringRecord("k", fmt.Sprint(i))).FirstErr())
+		first.await(t, i+1)
+		second.await(t, i+1)
+		if i < rounds-1 {
+			dials := link.Accepted()
+			link.Cut()
+			eventually(t, "a client to dial again", func() bool { return link.Accepted() > dials })
+			link.Cut()
+		}
+	}
+	check(t, stop())
+	first.expectOnceEach(t, rounds)
+	second.expectOnceEach(t, rounds)
+}

@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"hash/crc32"
 	"sort"
 	"strconv"
 	"testing"
@@ -47,6 +48,26 @@ func TestKeysGoWhereJavaPutsThem(t *testing.T) {
 		if fmt.Sprint(r.Partition) != string(r.Value) {
 			t.Errorf("%s is in partition %d, and Java puts it in %s", r.Key, r.Partition, r.Value)
 		}
+	}
+}
+
+func TestPartitionerInOptionsMatchesAnotherClients(t *testing.T) {
+	c := shared(t)
+	c.createTopic(c.topic, 10)
+	librdkafka := kgo.RecordPartitioner(kgo.StickyKeyPartitioner(func(key []byte, n int) int { return int(crc32.ChecksumIEEE(key) % uint32(n)) }))
+	var ours []driver.Record
+	var theirs []*kgo.Record
+	for _, key := range keys(100, 100) {
+		ours, theirs = append(ours, driver.Record{Key: key}), append(theirs, kgo.KeyStringRecord(key, ""))
+	}
+	check(t, c.client(librdkafka).ProduceSync(c.ctx, theirs...).FirstErr())
+	check(t, errors.Join(c.sender(c.driver(kafka.Config{Options: []kgo.Opt{librdkafka}})).Send(c.ctx, ours)...))
+	partitions := map[string]int32{}
+	for _, r := range c.read(c.topic, 200) {
+		if other, seen := partitions[string(r.Key)]; seen && other != r.Partition {
+			t.Errorf("%s is in partitions %d and %d", r.Key, other, r.Partition)
+		}
+		partitions[string(r.Key)] = r.Partition
 	}
 }
 
