@@ -52,6 +52,8 @@ func explain(doing string, err error) error {
 		return driver.Errorf(driver.ErrNotFound, "nats: %s: %w", doing, err)
 	case code == codeNoPeers:
 		return driver.Errorf(driver.ErrUnavailable, "nats: %s: %w; bring the cluster's servers up or ask for fewer replicas", doing, err)
+	case code == codeNotClustered:
+		return driver.Errorf(driver.ErrUnsupported, "nats: %s: %w; leave replicas unset on a lone server", doing, err)
 	case code == codeWorkQueueShared, code == codeWorkQueueOverlap, code == codeWorkQueueStart:
 		return driver.Errorf(driver.ErrUnsupported, "nats: %s: %w; a work queue has one group, which starts at the "+
 			"earliest message: use another retention policy for more", doing, err)

@@ -47,6 +47,12 @@ func TestProvisioningOptionsShapeTheStream(t *testing.T) {
 	}
 }
 
+func TestReplicasThatALoneServerCannotGiveAreRefused(t *testing.T) {
+	t.Parallel()
+	_, err := open(t, privateURL(t)+"?replicas=3").Topic(deadline(t), driver.TopicSpec{Name: "orders", Create: true})
+	wantError(t, err, driver.ErrUnsupported, "leave replicas unset")
+}
+
 func TestStoredShardCountBeatsTheURL(t *testing.T) {
 	t.Parallel()
 	url, name := sharedURL(t), unique("count")

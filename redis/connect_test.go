@@ -2,6 +2,7 @@ package redis_test
 
 import (
 	"context"
+	"crypto/x509"
 	"fmt"
 	"net"
 	"net/url"
@@ -80,6 +81,10 @@ func TestUnreachableServerFailsAtOnce(t *testing.T) {
 	wantRefused(t, "redis://:"+secret+"@"+addr, driver.ErrUnavailable, addr, "check the address")
 }
 
+func TestLoneServerIsNotTakenForACluster(t *testing.T) {
+	wantRefused(t, withParams(shared(t).server.URL, "cluster=true"), driver.ErrRejected, "remove cluster=true")
+}
+
 // clientLog has what go-redis would print to standard error.
 var clientLog logbook
 
@@ -142,6 +147,8 @@ func (f *fixture) roundTrip(d *redis.Driver) {
 func TestTLSAndPasswords(t *testing.T) {
 	f := private(t, servers.Options{Secure: true, ClientCert: true})
 	s := f.server
+	// Otherwise the first handshake without tls_ca parses them all, which under the race detector can outlast a dial.
+	_, _ = x509.SystemCertPool()
 	at := func(scheme, password string, params ...string) string {
 		return fmt.Sprintf("%s://%s@%s?shards=1&%s", scheme, url.UserPassword(s.User, password), s.TLSAddr, strings.Join(params, "&"))
 	}

@@ -69,6 +69,8 @@ func explainConnect(doing string, err error, password string) error {
 		return driver.Errorf(driver.ErrRejected, "redis: %s: the server does not take a password: remove it", doing)
 	case refusedWith(err, "MOVED"):
 		return errCluster
+	case strings.Contains(reply, "cluster support disabled"):
+		return fmt.Errorf("%w: remove cluster=true", explain(doing, err))
 	case refusedWith(err, "READONLY"):
 		return fmt.Errorf("%w: connect to the primary", explain(doing, err))
 	case reply == "" && errors.Is(explain(doing, err), driver.ErrUnavailable):
