@@ -3,6 +3,7 @@ package rabbit_test
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"math"
 	"strings"
 	"sync"
@@ -224,7 +225,7 @@ func TestGroupReportsAPublisherThatCountsShardsDifferently(t *testing.T) {
 	wantError(t, b.Health(h.ctx), nil, `"5" shards`, "shards=2")
 }
 
-// The broker refuses a declaration whose arguments differ from the queue's, and says how.
+// The broker refuses a declaration whose arguments differ from the queue's.
 func TestProvisioningOptionsReachTheBroker(t *testing.T) {
 	t.Parallel()
 	h := shared(t)
@@ -236,6 +237,13 @@ func TestProvisioningOptionsReachTheBroker(t *testing.T) {
 			amqp.QueueOverflowArg: "reject-publish", "x-delivery-limit": int64(math.MaxInt32),
 		},
 	} {
-		h.native().queue("ferry.v1:"+h.topic+suffix, want)
+		queue := "ferry.v1:" + h.topic + suffix
+		for name := range want {
+			without := maps.Clone(want)
+			delete(without, name)
+			_, err := h.native().QueueDeclare(queue, true, false, false, false, without)
+			wantError(t, err, nil, "PRECONDITION_FAILED")
+		}
+		h.native().queue(queue, want)
 	}
 }
