@@ -2,11 +2,17 @@ package outbox_test
 
 import (
 	"context"
+	"fmt"
+	"net/url"
+	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/broker/driver"
 	"github.com/ferry/ferry/internal/servers"
+	"github.com/ferry/ferry/internal/sqlstore"
 	"github.com/ferry/ferry/internal/sqlstore/sqltest"
 	"github.com/ferry/ferry/outbox"
 	"github.com/ferry/ferry/outbox/cdc"
@@ -32,6 +38,99 @@ func TestCDCResumesFromItsSlotInCommitOrder(t *testing.T) {
 		r.relay()
 		r.awaitEmpty()
 		r.tap.wantExactly(t, "a", 0, 1, 2)
+	})
+}
+
+func TestCDCKeepsCommitOrderBehindAParkedRow(t *testing.T) {
+	on(t, []flavour{viaCDC}, func(t *testing.T, r *rig) {
+		r = r.with(func(c *outbox.Config) { c.BatchSize = 2 })
+		r.tap.refuse("a", "0", broker.ErrTooLarge)
+		stop := r.started()
+		r.commit(numbered("a", 0, 1)...)
+		r.awaitBacklog(outbox.Backlog{Parked: 1})
+		stop()
+		var txs []sqlstore.Tx
+		for n := 5; n > 0; n-- {
+			txs = append(txs, r.begin(numbered("a", n, n+1)...))
+		}
+		for _, tx := range slices.Backward(txs) {
+			must(t, tx.Commit(t.Context()))
+		}
+		r.relay()
+		r.commit(numbered("a", 6, 7)...)
+		r.awaitBacklog(outbox.Backlog{Parked: 1, Held: 6})
+
+		r.tap.refuse("a", "2", broker.ErrTooLarge) // the rest is released, and held again
+		must(t, r.Retry(t.Context(), r.parked()[0].Seq))
+		r.commit(numbered("a", 7, 8)...)
+		eventually(t, "the first has arrived", func() bool { return r.tap.count() > 1 })
+		r.awaitBacklog(outbox.Backlog{Parked: 1, Held: 5})
+		r.tap.fault.Store(nil)
+		must(t, r.Retry(t.Context(), r.parked()[0].Seq))
+		r.awaitEmpty()
+		r.tap.wantExactly(t, "a", upTo(8)...)
+	})
+}
+
+// A rolling deployment runs both relays at once, while rows fail and their keys are held and released.
+func TestSwitchingRelaysKeepsOrder(t *testing.T) {
+	on(t, []flavour{viaCDC}, func(t *testing.T, r *rig) {
+		const keys, rounds = 6, 10
+		r = r.with(func(c *outbox.Config) { c.BatchSize, c.MaxAttempts = 4, 1000 })
+		poller := *r
+		poller.flavour = viaPostgres
+		var sends atomic.Int64
+		r.tap.fail(func(context.Context, driver.Record) error {
+			if sends.Add(1)%13 == 0 {
+				return broker.ErrRejected
+			}
+			return nil
+		})
+		sent := 0
+		write := func() {
+			for range rounds {
+				r.commit(spread(keys, sent)...)
+				sent++
+			}
+		}
+		stop := poller.started()
+		for _, next := range []*rig{r, &poller, r} {
+			write()
+			stopNext := next.relay()
+			if next.cdc {
+				eventually(t, "the slot is in use", func() bool { return r.db.Int(t, "SELECT COUNT(*)"+ownSlot+" AND active") == 1 })
+			}
+			write()
+			stop()
+			stop = stopNext
+		}
+		r.awaitEmpty()
+		for k := range keys {
+			key := fmt.Sprint("key-", k)
+			wantInOrder(t, key, r.tap.arrivals()[key], sent)
+		}
+	})
+}
+
+func TestCDCTellsApartTablesOfOneNameInTwoSchemas(t *testing.T) {
+	on(t, []flavour{viaCDC}, func(t *testing.T, r *rig) {
+		r.db.Exec(t, "CREATE SCHEMA tenant")
+		u, err := url.Parse(r.db.DSN)
+		must(t, err)
+		query := u.Query()
+		query.Set("search_path", "tenant")
+		u.RawQuery = query.Encode()
+		db := *r.db
+		db.DSN = u.String()
+		db.DB = db.Open(t)
+		tenant := r.through(&db)
+
+		r.started()
+		tenant.relay()
+		eventually(t, "each has a slot", func() bool { return t.Failed() || r.db.Int(t, "SELECT COUNT(*)"+ownSlot+" AND active") == 2 })
+		r.commit(numbered("a", 0, 2)...)
+		tenant.commit(numbered("b", 0, 2)...)
+		eventually(t, "both tables' rows have arrived", func() bool { return t.Failed() || r.tap.count() == 4 })
 	})
 }
 
@@ -125,8 +224,8 @@ func TestCDCOnAServerOfItsOwn(t *testing.T) {
 	t.Run("names a missing right", func(t *testing.T) {
 		r := newRig(t, viaCDC, sqltest.On(t, outbox.Postgres, server))
 		r.db.Exec(t, "CREATE ROLE reader LOGIN PASSWORD 'reader' IN ROLE pg_read_all_data")
-		url := strings.Replace(r.db.DSN, server.User+":"+server.Password, "reader:reader", 1)
-		wantCDCError(t, r.tap.bus(t), cdc.Config{URL: url}, "REPLICATION")
+		asReader := strings.Replace(r.db.DSN, server.User+":"+server.Password, "reader:reader", 1)
+		wantCDCError(t, r.tap.bus(t), cdc.Config{URL: asReader}, "REPLICATION")
 	})
 	t.Run("names the wrong wal_level", func(t *testing.T) {
 		r := newRig(t, viaCDC, sqltest.On(t, outbox.Postgres, server))

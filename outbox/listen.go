@@ -7,21 +7,46 @@ import (
 	"errors"
 	"fmt"
 	"reflect"
+	"sync"
 
 	"github.com/ferry/ferry/outbox/internal/core"
 )
 
-// fewestToListen is the smallest pool that can spare a connection for good.
-const fewestToListen = 4
+// poolPerListener is how many connections a pool needs for each that it spares for good.
+const poolPerListener = 4
+
+// listening counts each pool's listeners, since several outboxes may share one.
+var listening = struct {
+	sync.Mutex
+	on map[*sql.DB]int
+}{on: map[*sql.DB]int{}}
+
+func reserveListener(db *sql.DB) (release func(), err error) {
+	listening.Lock()
+	defer listening.Unlock()
+	if most, need := db.Stats().MaxOpenConnections, (listening.on[db]+1)*poolPerListener; most > 0 && most < need {
+		return nil, fmt.Errorf("%w: a pool of %d connections cannot spare one to listen: allow it %d", errors.ErrUnsupported, most, need)
+	}
+	listening.on[db]++
+	return func() {
+		listening.Lock()
+		defer listening.Unlock()
+		if listening.on[db]--; listening.on[db] == 0 {
+			delete(listening.on, db)
+		}
+	}, nil
+}
 
 // dialer listens on a connection of pgx's database/sql driver. It reaches that
 // by reflection, because database/sql has no notifications and importing pgx
 // would link it into programs that use another database.
 func dialer(db *sql.DB) core.Dialer {
 	return func(ctx context.Context, use func(core.Listener) error) error {
-		if most := db.Stats().MaxOpenConnections; most > 0 && most < fewestToListen {
-			return fmt.Errorf("%w: a pool of %d connections cannot spare one to listen", errors.ErrUnsupported, most)
+		release, err := reserveListener(db)
+		if err != nil {
+			return err
 		}
+		defer release()
 		conn, err := db.Conn(ctx)
 		if err != nil {
 			return err

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/broker/driver"
 	"github.com/ferry/ferry/internal/sqlstore/sqltest"
 	"github.com/ferry/ferry/outbox"
 )
@@ -133,6 +134,18 @@ func TestTableNameStaysText(t *testing.T) {
 	})
 }
 
+func TestTableNamedLikeAnAliasOfTheRelays(t *testing.T) {
+	on(t, []flavour{viaCDC, viaSQLite}, func(t *testing.T, r *rig) {
+		r = r.with(func(c *outbox.Config) { c.Table = "s" })
+		r.relay()
+		for n := range 2 { // the second time from the log
+			r.commit(numbered("a", 3*n, 3*n+3)...)
+			r.awaitEmpty()
+		}
+		r.tap.wantExactly(t, "a", upTo(6)...)
+	})
+}
+
 func TestExportedSQLMakesTheSchemaAndNothingElseDoes(t *testing.T) {
 	t.Parallel()
 	sqltest.Each(t, func(t *testing.T, db *sqltest.Database) {
@@ -160,15 +173,62 @@ func TestExportedSQLMakesTheSchemaAndNothingElseDoes(t *testing.T) {
 	})
 }
 
+func TestDroppedTableIsNamed(t *testing.T) {
+	on(t, []flavour{viaPostgres, viaCDC, viaMySQL, viaSQLite}, func(t *testing.T, r *rig) {
+		ctx, cancel := context.WithTimeout(t.Context(), patience)
+		defer cancel()
+		bus, relayed := r.tap.bus(t), make(chan error, 1)
+		go func() { relayed <- r.run(ctx, bus) }()
+		r.commit(numbered("a", 0, 1)...)
+		r.awaitEmpty()
+		r.db.Exec(t, "DROP TABLE ferry_outbox")
+		for _, err := range []error{r.Check(ctx), r.Migrate(ctx), <-relayed} {
+			if !errors.Is(err, outbox.ErrSchema) || !strings.Contains(err.Error(), "missing") {
+				t.Errorf("got %v, want ErrSchema", err)
+			}
+		}
+	})
+}
+
+// A migrator that copies only definitions leaves the table of leases empty.
+func TestRelayRefusesAnEmptyTableOfLeases(t *testing.T) {
+	on(t, []flavour{viaSQLite}, func(t *testing.T, r *rig) {
+		ctx, cancel := context.WithTimeout(t.Context(), patience)
+		defer cancel()
+		r.db.Exec(t, "DELETE FROM ferry_outbox_leases")
+		if err := r.run(ctx, r.tap.bus(t)); !errors.Is(err, outbox.ErrSchema) || !strings.Contains(err.Error(), "ferry_outbox_leases") {
+			t.Errorf("got %v, want ErrSchema", err)
+		}
+	})
+}
+
+func TestRelayRefusesToReadUncommittedRows(t *testing.T) {
+	on(t, []flavour{viaMySQL}, func(t *testing.T, r *rig) {
+		ctx, cancel := context.WithTimeout(t.Context(), patience)
+		defer cancel()
+		dirty := *r.db
+		dirty.DSN += "?transaction_isolation=%27READ-UNCOMMITTED%27"
+		dirty.DB = dirty.Open(t)
+		tx := r.begin(numbered("a", 0, 1)...)
+		r.tap.fail(func(context.Context, driver.Record) error { cancel(); return nil })
+		if err := r.through(&dirty).run(ctx, r.tap.bus(t)); err == nil || !strings.Contains(err.Error(), "READ-UNCOMMITTED") {
+			t.Errorf("got %v, want an error that names the isolation level", err)
+		}
+		must(t, tx.Rollback(t.Context()))
+		r.tap.wantExactly(t, "a")
+	})
+}
+
 func TestBadConfigNamesTheField(t *testing.T) {
 	db := sqltest.New(t, outbox.SQLite).DB
 	for field, change := range map[string]func(*outbox.Config){
-		"Dialect":     func(c *outbox.Config) { c.Dialect = 0 },
-		"Source":      func(c *outbox.Config) { c.Source = "" },
-		"Table":       func(c *outbox.Config) { c.Table = "a.b.c" },
-		"BatchSize":   func(c *outbox.Config) { c.BatchSize = -1 },
-		"Lease":       func(c *outbox.Config) { c.Lease = 10 },
-		"MaxAttempts": func(c *outbox.Config) { c.MaxAttempts = -1 },
+		"Dialect":      func(c *outbox.Config) { c.Dialect = 0 },
+		"Source":       func(c *outbox.Config) { c.Source = "" },
+		"Table":        func(c *outbox.Config) { c.Table = "a.b.c" },
+		"BatchSize":    func(c *outbox.Config) { c.BatchSize = -1 },
+		"Lease":        func(c *outbox.Config) { c.Lease = 10 },
+		"PollInterval": func(c *outbox.Config) { c.PollInterval = 500 },
+		"MaxAttempts":  func(c *outbox.Config) { c.MaxAttempts = -1 },
 	} {
 		cfg := outbox.Config{Dialect: outbox.SQLite, Source: "shop"}
 		change(&cfg)

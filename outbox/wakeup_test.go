@@ -3,6 +3,7 @@ package outbox_test
 import (
 	"context"
 	"errors"
+	"fmt"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -20,6 +21,8 @@ import (
 	"github.com/ferry/ferry/outbox/internal/core"
 	"github.com/ferry/ferry/outbox/pgxoutbox"
 )
+
+const listeners = " FROM pg_stat_activity WHERE datname = current_database() AND query LIKE 'LISTEN%' AND state = 'idle'"
 
 type countingDB struct {
 	sqlstore.DB
@@ -110,7 +113,6 @@ func TestAnotherProcessWakesTheRelay(t *testing.T) {
 			}
 			relay.started()
 
-			const listeners = " FROM pg_stat_activity WHERE datname = current_database() AND query LIKE 'LISTEN%' AND state = 'idle'"
 			for range 2 { // the second time on a new connection
 				eventually(t, "the relay listens", func() bool { return writer.db.Int(t, "SELECT COUNT(*)"+listeners) == 1 })
 				before := reads.Load()
@@ -148,5 +150,29 @@ func TestRelayWorksOnAPoolOfOneConnection(t *testing.T) {
 		r.commit(numbered("a", 0, 3)...)
 		r.awaitEmpty()
 		r.tap.wantExactly(t, "a", 0, 1, 2)
+	})
+}
+
+func TestListeningRelaysLeaveThePoolToItsOwner(t *testing.T) {
+	on(t, []flavour{viaPostgres}, func(t *testing.T, r *rig) {
+		const tenants = 4
+		shared := *r.db
+		shared.DB = r.db.Open(t)
+		shared.DB.SetMaxOpenConns(tenants)
+		var rigs []*rig
+		for n := range tenants {
+			rigs = append(rigs, r.through(&shared).with(func(c *outbox.Config) { c.Table = fmt.Sprint("tenant", n) }))
+		}
+		for n, tenant := range rigs {
+			tenant.relay()
+			eventually(t, "the relay has its shards", func() bool {
+				return r.db.Int(t, fmt.Sprintf("SELECT COUNT(*) FROM tenant%d_leases WHERE token <> ''", n)) == 16
+			})
+			ctx, cancel := context.WithTimeout(t.Context(), patience)
+			defer cancel()
+			must(t, tenant.In(shared.DB).Publish(ctx, topic, &broker.Message{}))
+			eventually(t, "its row has arrived", func() bool { return r.tap.count() == n+1 })
+		}
+		eventually(t, "one relay listens", func() bool { return r.db.Int(t, "SELECT COUNT(*)"+listeners) == 1 })
 	})
 }

@@ -77,10 +77,10 @@ func (s *Schema) Check(ctx context.Context, q Querier) error {
 	if err != nil {
 		return fmt.Errorf("reading the schema version of %q: %w", s.table, err)
 	}
-	return s.compare(version)
+	return s.verify(ctx, q, version)
 }
 
-func (s *Schema) compare(version int) error {
+func (s *Schema) verify(ctx context.Context, q Querier, version int) error {
 	const wayOut = "call Migrate, or apply MigrationSQL with your own migrator"
 	switch latest := len(s.steps); {
 	case version == 0:
@@ -91,26 +91,39 @@ func (s *Schema) compare(version int) error {
 		return fmt.Errorf("%w: %q is at version %d, newer than the %d that this Ferry knows: upgrade Ferry",
 			ErrSchema, s.table, version, latest)
 	}
+	switch exists, err := s.exists(ctx, q, ""); {
+	case err != nil:
+		return fmt.Errorf("looking for %q: %w", s.table, err)
+	case !exists:
+		return fmt.Errorf("%w: %q is missing, though %q records it: restore it, or drop the tables that add a suffix to its name and call Migrate",
+			ErrSchema, s.table, s.table.String()+"_schema")
+	}
 	return nil
 }
 
-func (s *Schema) version(ctx context.Context, q Querier) (int, error) {
+func (s *Schema) version(ctx context.Context, q Querier) (version int, err error) {
+	if exists, err := s.exists(ctx, q, "_schema"); err != nil || !exists {
+		return 0, err
+	}
+	_, err = QueryRow(ctx, q, s.table.SQL("SELECT COALESCE(MAX(version), 0) FROM {table_schema}"), nil, &version)
+	return version, err
+}
+
+// exists looks for the table with a suffix, which may be empty.
+func (s *Schema) exists(ctx context.Context, q Querier, suffix string) (bool, error) {
 	t := s.table
-	statement, args := "SELECT COUNT(to_regclass($1::text))", []any{t.SQL("{table_schema}")}
+	statement, args := "SELECT COUNT(to_regclass($1::text))", []any{t.SQL("{table" + suffix + "}")}
 	switch t.Dialect {
 	case MySQL:
 		statement = "SELECT COUNT(*) FROM information_schema.tables WHERE table_schema = COALESCE(NULLIF(?, ''), DATABASE()) AND table_name = ?"
-		args = []any{t.Schema, t.Name + "_schema"}
+		args = []any{t.Schema, t.Name + suffix}
 	case SQLite:
 		statement = "SELECT COUNT(*) FROM pragma_table_list WHERE ? IN ('', schema) AND name = ? COLLATE NOCASE"
-		args = []any{t.Schema, t.Name + "_schema"}
+		args = []any{t.Schema, t.Name + suffix}
 	}
-	var tables, version int
-	if _, err := QueryRow(ctx, q, statement, args, &tables); err != nil || tables == 0 {
-		return 0, err
-	}
-	_, err := QueryRow(ctx, q, t.SQL("SELECT COALESCE(MAX(version), 0) FROM {table_schema}"), nil, &version)
-	return version, err
+	var tables int
+	_, err := QueryRow(ctx, q, statement, args, &tables)
+	return tables > 0, err
 }
 
 // Migrate applies the missing steps, each in a transaction under a lock, so that
@@ -119,7 +132,9 @@ func (s *Schema) Migrate(ctx context.Context, db DB) error {
 	for start := time.Now(); ; {
 		version, err := s.version(ctx, db)
 		if err == nil && version >= len(s.steps) {
-			return s.compare(version)
+			if err = s.verify(ctx, db, version); !IsBusy(err) {
+				return err
+			}
 		}
 		if err == nil {
 			err = s.locked(ctx, db, func(tx Tx) error { return s.applyNext(ctx, tx) })

@@ -32,7 +32,7 @@ type Config struct {
 	// Table is the outbox's Config.Table.
 	Table string
 	// Slot names the replication slot, in lower-case letters, digits and '_'. The
-	// default is ferry_outbox_ and a hash of the database's and the table's names.
+	// default is ferry_outbox_ and a hash of the database, schema and table.
 	Slot string
 	// BatchSize is the most rows in flight. The default is 1,024. A batch also ends at 4 MiB.
 	BatchSize int
@@ -86,8 +86,11 @@ func Relay(ctx context.Context, bus *broker.Bus, cfg Config) error {
 	if err != nil {
 		return err
 	}
-	s := newSlot(pool, o, cfg.Slot)
 	return o.Supervise(ctx, bus, func(ctx context.Context) error {
+		s, err := findSlot(ctx, pool, o, cfg.Slot)
+		if err != nil {
+			return classify(err)
+		}
 		free, err := s.prepare(ctx)
 		if err == nil && free {
 			err = s.follow(ctx, bus)

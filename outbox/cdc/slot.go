@@ -27,14 +27,24 @@ type slot struct {
 	name, publication string
 }
 
-func newSlot(pool *pgxpool.Pool, o *core.Outbox, name string) *slot {
+// findSlot names them after the table that the server finds, however the
+// configuration spells it and whatever the search path.
+func findSlot(ctx context.Context, pool *pgxpool.Pool, o *core.Outbox, name string) (*slot, error) {
+	const query = `SELECT current_database(), nspname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+		WHERE c.oid = $1::text::regclass`
+	ctx, cancel := context.WithTimeout(ctx, queryTimeout)
+	defer cancel()
+	var database, schema string
+	if err := pool.QueryRow(ctx, query, o.Table().SQL("{table}")).Scan(&database, &schema); err != nil {
+		return nil, err
+	}
 	named := func(text string) string {
 		sum := sha256.Sum256([]byte(text))
 		return fmt.Sprintf("ferry_outbox_%x", sum[:8])
 	}
 	// A slot's name is the cluster's, and a publication's the database's.
-	conn, table := pool.Config().ConnConfig, o.Table().String()
-	return &slot{pool, o, cmp.Or(name, named(cmp.Or(conn.Database, conn.User)+"\x00"+table)), named(table)}
+	table := schema + "\x00" + o.Table().Name
+	return &slot{pool, o, cmp.Or(name, named(database+"\x00"+table)), named(table)}, nil
 }
 
 // classify hides losing a race to another replica, and marks what waiting cannot mend.

@@ -68,8 +68,10 @@ func New(db sqlstore.DB, dial Dialer, cfg Config) (*Outbox, error) {
 	switch {
 	case cfg.Source == "":
 		return nil, errors.New("outbox: Config.Source is empty: give the service's name")
-	case cfg.MaxMessageBytes < 0, cfg.PollInterval < 0, cfg.MaxAttempts < 0:
-		return nil, errors.New("outbox: Config.MaxMessageBytes, PollInterval or MaxAttempts is negative: use 0 for the default")
+	case cfg.MaxMessageBytes < 0, cfg.MaxAttempts < 0:
+		return nil, errors.New("outbox: Config.MaxMessageBytes or MaxAttempts is negative: use 0 for the default")
+	case cfg.PollInterval != 0 && cfg.PollInterval < time.Millisecond:
+		return nil, fmt.Errorf("outbox: Config.PollInterval is %v: use at least 1ms, or 0 for the default", cfg.PollInterval)
 	case cfg.BatchSize < 0, cfg.BatchSize > 4096:
 		return nil, fmt.Errorf("outbox: Config.BatchSize is %d: use 1 to 4096, or 0 for the default", cfg.BatchSize)
 	case cfg.Lease != 0 && cfg.Lease < 100*time.Millisecond:

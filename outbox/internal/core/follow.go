@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/ferry/ferry/broker"
@@ -25,7 +26,8 @@ type Change struct {
 // repeated after a restart, and parking works as it does for the polling relay.
 //
 // A row that becomes ready by an update is marked as requeued. It is older than
-// its key's rows that are still to come from the log, so it goes first.
+// its key's rows that are still to come from the log, so it goes first. Requeued rows
+// go by their place, which is their seq unless they committed out of that order.
 type follower struct {
 	*Outbox
 	bus     *broker.Bus
@@ -95,6 +97,9 @@ func (f *follower) pass(ctx context.Context) error {
 		if soon := time.Now().Add(wakeGap); (len(out.failed) > 0 || logged < len(seqs)) && soon.Before(f.wakeAt) {
 			f.wakeAt = soon
 		}
+		if err := f.keepPlaces(ctx, out.behind); err != nil {
+			return fmt.Errorf("recording the order of commits: %w", err)
+		}
 		if err := f.settle(ctx, out); err != nil {
 			return err
 		}
@@ -153,9 +158,12 @@ func (f *follower) awaitVisible(ctx context.Context, xids []int64) error {
 
 // fetch reads the requeued rows and then those of the log, in one snapshot. It reports whether it left none out.
 func (f *follower) fetch(ctx context.Context, seqs []int64) (b batch, whole bool, err error) {
-	const query = "(SELECT " + columns + " FROM {table} r WHERE r.state = 'ready' AND r.requeued ORDER BY r.seq LIMIT (SELECT ?::bigint))" +
-		" UNION ALL SELECT " + columns + " FROM unnest(?::text::bigint[]) s (seq)," +
-		" LATERAL (SELECT * FROM {table} WHERE seq = s.seq LIMIT 1) r WHERE r.state = 'ready' AND NOT r.requeued"
+	const place = "COALESCE(place, seq)"
+	const lastHeld = "COALESCE((SELECT " + place + " FROM {table} h WHERE state = 'held' AND key_hash = r.key_hash ORDER BY 1 DESC LIMIT 1), 0)"
+	const query = "(SELECT " + columns + ", " + place + ", 0 FROM {table} r WHERE r.state = 'ready' AND r.requeued" +
+		" ORDER BY " + place + " LIMIT (SELECT ?::bigint))" +
+		" UNION ALL SELECT " + columns + ", COALESCE(r.place, r.seq), " + lastHeld + " FROM unnest(?::text::bigint[]) s (seq)," +
+		" LATERAL (SELECT * FROM {table} t WHERE t.seq = s.seq LIMIT 1) r WHERE r.state = 'ready' AND NOT r.requeued"
 	ctx, cancel := context.WithTimeout(ctx, statementTimeout)
 	defer cancel()
 	ranks, requeued := make(map[int64]int64, len(seqs)), 0
@@ -164,11 +172,11 @@ func (f *follower) fetch(ctx context.Context, seqs []int64) (b batch, whole bool
 	}
 	err = f.db.Query(ctx, f.table.SQL(query), []any{f.limit, "{" + join(seqs) + "}"}, func(from sqlstore.Row) error {
 		r := &row{}
-		if err := r.scan(from); err != nil {
+		if err := r.scan(from, &r.place, &r.lastHeld); err != nil {
 			return err
 		}
 		if r.rank = ranks[r.seq]; r.requeued {
-			r.rank = math.MinInt64 + r.seq
+			r.rank = math.MinInt64 + r.place
 			requeued++
 		}
 		b.add(r)
@@ -178,6 +186,26 @@ func (f *follower) fetch(ctx context.Context, seqs []int64) (b batch, whole bool
 		b.rows = slices.DeleteFunc(b.rows, func(r *row) bool { return !r.requeued })
 	}
 	return b, requeued < f.limit && b.cut == nil, err
+}
+
+// keepPlaces moves rows of the log that are about to be held behind those that
+// committed before them. Where a key's transactions exclude each other, none moves.
+func (f *follower) keepPlaces(ctx context.Context, behind []*row) error {
+	var moved []*row
+	var cases strings.Builder
+	last := map[int64]int64{}
+	for _, r := range behind {
+		place := r.place
+		if before := max(last[r.hash.Int64], r.lastHeld); place <= before && !r.requeued {
+			place, moved = before+1, append(moved, r)
+			fmt.Fprintf(&cases, " WHEN %d THEN %d", r.seq, place)
+		}
+		last[r.hash.Int64] = place
+	}
+	if len(moved) == 0 {
+		return nil
+	}
+	return f.exec(ctx, "UPDATE {table} SET place = CASE seq"+cases.String()+" END WHERE "+these(moved))
 }
 
 func countLogged(rows []*row) (n int) {

@@ -1,6 +1,7 @@
 package core
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"strings"
@@ -94,6 +95,9 @@ func (t *tenancy) Close(context.Context, []driver.Receipt) error { return nil }
 func (o *Outbox) join(ctx context.Context) (*shard.Member, error) {
 	ctx, cancel := context.WithTimeout(ctx, statementTimeout)
 	defer cancel()
+	if err := cmp.Or(o.checkLeases(ctx), o.checkIsolation(ctx)); err != nil {
+		return nil, err
+	}
 	return shard.Join(ctx, shard.Config{
 		Shards: shards, Lease: o.cfg.Lease, Store: leaseStore{o},
 		Open: func(_ context.Context, l shard.Lease) (driver.Lane, error) {

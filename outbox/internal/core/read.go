@@ -34,10 +34,14 @@ type row struct {
 
 	// rank is the row's place in the order of sending.
 	rank int64
+	// place orders a key's requeued rows for a follower, and lastHeld is the greatest among its held ones.
+	place, lastHeld int64
 }
 
-func (r *row) scan(from sqlstore.Row) error {
-	return from.Scan(&r.seq, &r.shard, &r.dueAt, &r.attempts, &r.requeued, &r.hash, &r.blocker, &r.topic, &r.envelope, &r.payload)
+// scan takes the columns, and any that follow them.
+func (r *row) scan(from sqlstore.Row, more ...any) error {
+	into := []any{&r.seq, &r.shard, &r.dueAt, &r.attempts, &r.requeued, &r.hash, &r.blocker, &r.topic, &r.envelope, &r.payload}
+	return from.Scan(append(into, more...)...)
 }
 
 func (r *row) size() int { return len(r.envelope) + len(r.payload) }
@@ -107,7 +111,7 @@ func (o *Outbox) readSQL(which []int64, limit int, backlog bool) (query string, 
 	if o.table.Dialect == sqlstore.SQLite {
 		// The leases serve as a list of shards, and CROSS JOIN keeps them the outer loop.
 		return "SELECT " + columns + " FROM {table_leases} s CROSS JOIN {table} r WHERE s.shard" + among(which) +
-			" AND r.seq IN (SELECT seq FROM {table} INDEXED BY {bare_ready} WHERE state = 'ready' AND shard = s.shard ORDER BY seq LIMIT ?)", []any{limit}
+			" AND r.seq IN (SELECT seq FROM {table} t INDEXED BY {bare_ready} WHERE state = 'ready' AND shard = s.shard ORDER BY seq LIMIT ?)", []any{limit}
 	}
 	parts := make([]string, len(which))
 	for i, shard := range which {

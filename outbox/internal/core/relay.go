@@ -3,6 +3,7 @@ package core
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"strconv"
@@ -12,6 +13,7 @@ import (
 	"github.com/ferry/ferry/broker"
 	"github.com/ferry/ferry/broker/driver"
 	"github.com/ferry/ferry/internal/shard"
+	"github.com/ferry/ferry/internal/sqlstore"
 )
 
 const (
@@ -25,6 +27,8 @@ const (
 	hiccupPause = 100 * time.Millisecond
 	// wakeGap is how long a newly scheduled row may go unnoticed after a ring.
 	wakeGap = 50 * time.Millisecond
+	// failuresPerCheck is how many steps fail in a row before the schema is suspected.
+	failuresPerCheck = 4
 )
 
 // Relay polls and publishes until the context ends.
@@ -106,6 +110,9 @@ func (r *relay) run(ctx context.Context) error {
 			if failures++; failures&(failures-1) == 0 {
 				r.cfg.Logger.Warn("ferry: the outbox relay's database failed, and it will try again", "failures", failures, "error", err)
 			}
+			if failures%failuresPerCheck == 0 {
+				r.checkSchema(staying)
+			}
 			sleep(staying, doubling(failures, 10*time.Millisecond, time.Second))
 			timer.Reset(0)
 		}
@@ -113,6 +120,15 @@ func (r *relay) run(ctx context.Context) error {
 	leave()
 	r.finish(work)
 	return r.down
+}
+
+// checkSchema ends the stay if the tables have changed under the relay.
+func (r *relay) checkSchema(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, pingTimeout)
+	defer cancel()
+	if err := r.schema.Check(ctx, r.db); errors.Is(err, sqlstore.ErrSchema) {
+		r.down = err
+	}
 }
 
 // accept passes on the shards that the relay is granted, and tells it when one is wanted back.

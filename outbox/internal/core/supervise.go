@@ -55,6 +55,27 @@ func (o *Outbox) ready(ctx context.Context, bus *broker.Bus) error {
 	return o.schema.Check(ctx, o.db)
 }
 
+// checkLeases finds shards that have no row, and that no relay would ever take.
+func (o *Outbox) checkLeases(ctx context.Context) error {
+	var n int
+	if _, err := sqlstore.QueryRow(ctx, o.db, o.table.SQL("SELECT COUNT(*) FROM {table_leases}"), nil, &n); err != nil || n >= shards {
+		return err
+	}
+	return fmt.Errorf("%w: %q has %d of its %d rows: insert them as MigrationSQL does", sqlstore.ErrSchema, o.table.String()+"_leases", n, shards)
+}
+
+// checkIsolation refuses a MySQL session that would show rows before they commit.
+func (o *Outbox) checkIsolation(ctx context.Context) error {
+	if o.table.Dialect != sqlstore.MySQL {
+		return nil
+	}
+	var level string
+	if _, err := sqlstore.QueryRow(ctx, o.db, "SELECT @@transaction_isolation", nil, &level); err != nil || level != "READ-UNCOMMITTED" {
+		return err
+	}
+	return fmt.Errorf("%w: transaction_isolation is %s, so it would send rows that are rolled back: give it a pool with another level", ErrSetup, level)
+}
+
 // lingering returns a context that ends stopGrace after ctx does, so that what
 // is in flight can be confirmed and recorded, and a restart repeats nothing.
 func lingering(ctx context.Context) (context.Context, context.CancelFunc) {

@@ -4,6 +4,7 @@ CREATE TABLE {table} (
     wake_at  bigint,
     key_hash bigint,
     blocks   bigint,
+    place    bigint,
     attempts integer NOT NULL DEFAULT 0,
     shard    smallint NOT NULL,
     requeued boolean NOT NULL DEFAULT FALSE,
@@ -18,8 +19,8 @@ CREATE TABLE {table} (
 ) WITH (autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 1000);
 
 CREATE INDEX {bare_ready} ON {table} (shard, seq) WHERE state = 'ready';
-CREATE INDEX {bare_requeued} ON {table} (seq) WHERE state = 'ready' AND requeued;
-CREATE INDEX {bare_held} ON {table} (key_hash) WHERE state = 'held';
+CREATE INDEX {bare_requeued} ON {table} (COALESCE(place, seq)) WHERE state = 'ready' AND requeued;
+CREATE INDEX {bare_held} ON {table} (key_hash, COALESCE(place, seq)) WHERE state = 'held';
 CREATE INDEX {bare_parked} ON {table} (seq) WHERE state = 'parked';
 CREATE INDEX {bare_wake} ON {table} (wake_at) WHERE wake_at IS NOT NULL;
 CREATE UNIQUE INDEX {bare_blocks} ON {table} (blocks) WHERE blocks IS NOT NULL;
