@@ -93,7 +93,7 @@ func (s *Schema) verify(ctx context.Context, q Querier, version int) error {
 	}
 	switch exists, err := s.exists(ctx, q, ""); {
 	case err != nil:
-		return fmt.Errorf("looking for %q: %w", s.table, err)
+		return err
 	case !exists:
 		return fmt.Errorf("%w: %q is missing, though %q records it: restore it, or drop the tables that add a suffix to its name and call Migrate",
 			ErrSchema, s.table, s.table.String()+"_schema")
@@ -122,8 +122,10 @@ func (s *Schema) exists(ctx context.Context, q Querier, suffix string) (bool, er
 		args = []any{t.Schema, t.Name + suffix}
 	}
 	var tables int
-	_, err := QueryRow(ctx, q, statement, args, &tables)
-	return tables > 0, err
+	if _, err := QueryRow(ctx, q, statement, args, &tables); err != nil {
+		return false, fmt.Errorf("asking the catalogue, with Config.Dialect %v: %w", t.Dialect, err)
+	}
+	return tables > 0, nil
 }
 
 // Migrate applies the missing steps, each in a transaction under a lock, so that

@@ -91,6 +91,14 @@ func TestCheckNamesWhatIsWrong(t *testing.T) {
 	})
 }
 
+func TestWrongDialectIsNamed(t *testing.T) {
+	schema, _ := schemaOf(t, sqlstore.Postgres, "things", 1)
+	err := schema.Migrate(t.Context(), sqlstore.SQLDB{DB: sqltest.New(t, sqlstore.SQLite).DB})
+	if err == nil || !strings.Contains(err.Error(), "Config.Dialect postgres") {
+		t.Errorf("got %v", err)
+	}
+}
+
 func TestNamesStayText(t *testing.T) {
 	t.Parallel()
 	sqltest.Each(t, func(t *testing.T, d *sqltest.Database) {

@@ -4,6 +4,8 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"math/rand/v2"
+	"reflect"
 	"slices"
 	"strconv"
 	"testing"
@@ -18,7 +20,7 @@ const benchKeys, seedRows = 1000, 10_000
 
 // BenchmarkBatchCost compares the database's share of a relay's step (look for due
 // rows, read a batch of 1,024, decode it, delete it) on backlogs of ten thousand and
-// a million rows. The two take turns, and are topped up between steps.
+// a million rows. The two take turns, and are topped up after each round of the shards.
 func BenchmarkBatchCost(b *testing.B) {
 	for _, d := range []sqlstore.Dialect{sqlstore.Postgres, sqlstore.MySQL, sqlstore.SQLite} {
 		for _, head := range []string{"ready", "parked", "held", "scheduled"} {
@@ -45,6 +47,7 @@ func medianMillis(times []time.Duration) float64 {
 type backlog struct {
 	*Outbox
 	steps int64
+	owed  []*broker.Message
 }
 
 // newBacklog makes a table of so many rows in one state, with ten thousand ready
@@ -126,11 +129,16 @@ func (l *backlog) step(b *testing.B) time.Duration {
 	}
 	took := time.Since(began)
 
-	// The same keys again, so that every shard keeps its depth.
-	msgs := make([]*broker.Message, len(sent))
-	for i, r := range sent {
-		msgs[i], _ = sqlstore.Decode(r.envelope, r.payload)
+	// The same keys again, so that every shard keeps its depth. They are mixed as writers
+	// mix them: batch by batch, the small table would soon lie sorted by shard, on fewer pages.
+	for _, r := range sent {
+		m, _ := sqlstore.Decode(r.envelope, r.payload)
+		l.owed = append(l.owed, m)
 	}
-	l.publish(b, msgs)
+	if first+fullPerRead == shards {
+		rand.New(rand.NewPCG(1, uint64(l.steps))).Shuffle(len(l.owed), reflect.Swapper(l.owed))
+		l.publish(b, l.owed)
+		l.owed = nil
+	}
 	return took
 }
