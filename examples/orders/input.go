@@ -11,6 +11,7 @@ import (
 	"io"
 	"iter"
 	"os"
+	"strconv"
 	"strings"
 	"time"
 	"unicode/utf8"
@@ -105,15 +106,25 @@ func readOrders(input io.Reader) iter.Seq2[line, error] {
 	}
 }
 
-func parseOrder(text []byte) (o Order, err error) {
+func parseOrder(text []byte) (Order, error) {
 	if !utf8.Valid(text) {
-		return o, errors.New("it is not UTF-8: save the file as UTF-8")
+		return Order{}, errors.New("it is not UTF-8: save the file as UTF-8")
 	}
-	err = json.Unmarshal(text, &o)
-	if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok && wrong.Field != "" {
-		return o, fmt.Errorf(`%q has the wrong type: "cents" is a whole number, and the other fields are strings`, wrong.Field)
+	var read struct {
+		Order
+		Cents json.RawMessage `json:"cents"`
 	}
+	err := json.Unmarshal(text, &read)
+	o := read.Order
+	o.Cents = wholeNumber(read.Cents)
+	wrong, _ := errors.AsType[*json.UnmarshalTypeError](err)
 	switch {
+	case text[0] == '[':
+		return o, errors.New("it starts a JSON array: put each order on a line of its own, as jq -c '.[]' does")
+	case wrong != nil && wrong.Field != "":
+		return o, fmt.Errorf("%q is not a string", strings.TrimPrefix(wrong.Field, "Order."))
+	case err != nil && bytes.ContainsRune(text, '\r'):
+		return o, errors.New("its lines end in CR alone: save the file with LF or CRLF")
 	case err != nil:
 		return o, fmt.Errorf("it is not one JSON object: %w", err)
 	case o.ID == "" || o.Account == "":
@@ -121,7 +132,18 @@ func parseOrder(text []byte) (o Order, err error) {
 	case strings.ContainsRune(o.ID+o.Account, 0):
 		return o, errors.New(`its "id" or "account" has a NUL character, which not every database can store`)
 	case o.Cents <= 0 || o.Cents > maxCents:
-		return o, fmt.Errorf(`it needs "cents" from 1 to %d`, int64(maxCents))
+		return o, fmt.Errorf(`it needs "cents", a whole number from 1 to %d`, int64(maxCents))
 	}
 	return o, nil
+}
+
+// wholeNumber reads 1250, 1250.0 or "1250", as exporters write them, and gives 0 for
+// anything else. That includes 1.000, which may mean a thousand.
+func wholeNumber(value json.RawMessage) int64 {
+	digits, fraction, _ := strings.Cut(strings.Trim(string(value), `"`), ".")
+	n, err := strconv.ParseInt(digits, 10, 64)
+	if err != nil || !strings.HasPrefix("00", fraction) {
+		return 0
+	}
+	return n
 }
