@@ -25,6 +25,7 @@ func load(n, size int) []*broker.Message {
 
 func liveHeap() float64 {
 	runtime.GC()
+	runtime.GC() // the first leaves what pools hold
 	var stats runtime.MemStats
 	runtime.ReadMemStats(&stats)
 	return float64(stats.HeapAlloc) / (1 << 20)
@@ -38,13 +39,13 @@ func BenchmarkBlockedHandlerHoldsABoundedBacklog(b *testing.B) {
 		backlog, size := c.backlog, c.size
 		b.Run(fmt.Sprintf("%dx%dKiB", backlog, size>>10), func(b *testing.B) {
 			for b.Loop() {
-				h := shared(b)
+				h, before := shared(b), liveHeap() // now, so that what publishing frees later hides nothing
 				h.group(h.driver(shards(0)), h.spec("g"))
 				publisher := h.bus(shards(0))
 				publisher.publish(load(backlog, size)...)
 				publisher.stop()
 
-				n, before, release := h.native(), liveHeap(), make(chan struct{})
+				n, release := h.native(), make(chan struct{})
 				must(b, h.bus(shards(0)).try(broker.Subscription{}, func(context.Context, *broker.Message) error {
 					<-release
 					return nil

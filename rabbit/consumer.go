@@ -83,8 +83,11 @@ func (m *member) consume(queue string, prefetch int, args amqp.Table, lose func(
 func (s *consumer) receive(m *amqp.Delivery) {
 	s.mu.Lock()
 	place := s.shelf.store(m.Body, len(s.inbox) == 0)
-	if place != nil {
+	if size := len(m.Body); place != nil {
 		m.Body = nil
+	} else if size > smallBody && cap(m.Body) > size+size/8 {
+		// The client grows a body frame by frame, and the budgets count only its length.
+		m.Body = slices.Clone(m.Body)
 	}
 	s.inbox = append(s.inbox, waiting{m, place})
 	if s.received++; s.received == 1 {
