@@ -142,7 +142,7 @@ func parseOrder(text []byte) (Order, error) {
 func wholeNumber(value json.RawMessage) int64 {
 	digits, fraction, _ := strings.Cut(strings.Trim(string(value), `"`), ".")
 	n, err := strconv.ParseInt(digits, 10, 64)
-	if err != nil || !strings.HasPrefix("00", fraction) {
+	if err != nil || (fraction != "" && fraction != "0" && fraction != "00") {
 		return 0
 	}
 	return n
