@@ -1,0 +1,213 @@
+package history
+
+import (
+	"fmt"
+	"slices"
+	"time"
+)
+
+// Check judges a history that ran until its groups had nothing left. Patience is
+// how long a group with work may go without finishing any while no fault is open;
+// it must exceed the longest backoff, and 0 checks no progress.
+//
+// One message precedes another of its key if it was confirmed before the other was
+// sent, came earlier in the same call, or was queued earlier by the same process
+// and then confirmed. Nothing else is ordered, so a message of unknown outcome
+// may come late, or never.
+func Check(events []Event, patience time.Duration) Report {
+	sorted := make([]*Event, len(events))
+	for i := range events {
+		sorted[i] = &events[i]
+	}
+	slices.SortStableFunc(sorted, func(a, b *Event) int { return a.Time.Compare(b.Time) })
+	j := &judge{
+		index: newIndex(sorted), patience: patience, faults: map[string]bool{},
+		report: Report{Problems: map[Problem]int{}, examples: map[Problem][]string{}},
+	}
+	for at, e := range sorted {
+		j.take(at, e)
+	}
+	if len(sorted) > 0 {
+		j.checkAllProgress(sorted[len(sorted)-1].Time)
+	}
+	j.tally()
+	return j.report
+}
+
+// A judge goes through the history in order.
+type judge struct {
+	*index
+	patience time.Duration
+	faults   map[string]bool // those not healed, by process
+	healthy  time.Time       // since when there has been none
+	report   Report
+}
+
+func (j *judge) take(at int, e *Event) {
+	switch e.Kind {
+	case Confirmed:
+		j.confirm(e)
+	case Started:
+		j.start(at, e)
+	case Succeeded, Failed:
+		if a := j.attempts[attemptID{e.Process, e.N}]; a != nil {
+			a.ended = true
+		}
+		if e.Kind == Succeeded {
+			j.finish(e)
+		}
+	case GivenUp:
+		j.finish(e)
+	case Effect:
+		r := j.message(e).in(j.group(e))
+		if r.effects++; r.effects > 1 {
+			j.report.found(RepeatedEffect, func() string { return fmt.Sprintf("%v: number %d in %s", e, r.effects, e.Group) })
+		}
+	case Fault, Ousted:
+		j.checkAllProgress(e.Time)
+		j.faults[e.Process] = true
+		j.report.Faults++
+	case Healed:
+		if len(j.faults) > 0 {
+			j.healthy = e.Time
+		}
+		heal(j.faults, e.Process)
+	}
+}
+
+func (j *judge) confirm(e *Event) {
+	m := j.message(e)
+	if m.confirmed {
+		return
+	}
+	m.confirmed = true
+	for _, g := range m.topic.groups {
+		if !m.delayed && m.in(g).finishes == 0 {
+			if g.owed++; g.owed == 1 {
+				g.waiting = e.Time
+			}
+		}
+	}
+}
+
+func (j *judge) start(at int, e *Event) {
+	m, g := j.message(e), j.group(e)
+	r := m.in(g)
+	// The delivery can stem from any send that has begun and was not rejected. One that keeps the order clears it.
+	var overtaken *message
+	sources, inOrder := 0, false
+	for _, s := range m.sends {
+		if s.at < at && s.outcome != Rejected && s.sent.Key == e.Key {
+			ahead := s.unfinishedAhead(g)
+			if sources++; ahead == nil {
+				inOrder = true
+			} else {
+				overtaken = ahead
+			}
+		}
+	}
+	ordered := e.Key != "" && !e.Unordered && !m.delayed
+	switch {
+	case sources == 0:
+		j.report.found(Phantom, func() string { return fmt.Sprintf("%v, but %s", e, m.whyNot(at)) })
+	case r.finishes >= sources && j.report.Faults == 0:
+		j.report.found(Repeat, func() string { return fmt.Sprintf("%v, which %s had finished", e, g.name) })
+	case ordered && !inOrder && !r.started:
+		j.report.found(Disorder, func() string { return fmt.Sprintf("%v, before %s had finished %.40q", e, g.name, overtaken.id) })
+	}
+	if r.started = r.started || sources > 0; r.finishes > 0 {
+		j.report.Duplicates++
+	}
+	if ordered {
+		j.checkOverlap(g, e)
+	}
+}
+
+func (s *send) unfinishedAhead(g *group) *message {
+	for _, p := range s.behind {
+		if m := p.unfinished(g); m != nil && m != s.message {
+			return m
+		}
+	}
+	return nil
+}
+
+func (m *message) whyNot(at int) string {
+	switch {
+	case len(m.sends) == 0 || m.sends[0].at > at:
+		return "nobody had sent it"
+	case m.sends[0].outcome == Rejected:
+		return "its publish was rejected"
+	}
+	return fmt.Sprintf("it was sent with the key %.40q", m.sends[0].sent.Key)
+}
+
+func (j *judge) checkOverlap(g *group, e *Event) {
+	a := j.attempts[attemptID{e.Process, e.N}]
+	if a.disowned {
+		return
+	}
+	others := slices.DeleteFunc(g.running[e.Key], func(other *attempt) bool { return other.ended })
+	if len(others) > 0 {
+		j.report.found(Overlap, func() string { return fmt.Sprintf("%v, while this ran: %v", e, others[0].started) })
+	}
+	const remembered = 16 // handlers that never end must not make each start dearer
+	g.running[e.Key] = append(others[max(len(others)-remembered, 0):], a)
+}
+
+func (j *judge) finish(e *Event) {
+	m, g := j.message(e), j.group(e)
+	r := m.in(g)
+	if r.finishes++; r.finishes > 1 {
+		return
+	}
+	j.report.Finished++
+	j.checkProgress(g, e.Time)
+	if m.confirmed && !m.delayed {
+		g.owed--
+	}
+}
+
+func (j *judge) checkAllProgress(now time.Time) {
+	for _, g := range j.groups {
+		j.checkProgress(g, now)
+	}
+}
+
+// checkProgress judges a group's wait up to now, and starts the next.
+func (j *judge) checkProgress(g *group, now time.Time) {
+	since := g.waiting
+	if g.waiting = now; j.healthy.After(since) {
+		since = j.healthy
+	}
+	if waited := now.Sub(since); j.patience > 0 && g.owed > 0 && len(j.faults) == 0 && waited > j.patience {
+		j.report.found(Stall, func() string {
+			return fmt.Sprintf("%s %s had %d messages waiting on %s, and finished none for %v",
+				since.UTC().Format(clock), g.name, g.owed, g.topic, waited.Round(time.Millisecond))
+		})
+	}
+}
+
+// tally counts the outcomes, and finds what was lost.
+func (j *judge) tally() {
+	for _, m := range j.messages {
+		switch {
+		case m.confirmed:
+			j.report.Confirmed++
+		case slices.ContainsFunc(m.sends, func(s *send) bool { return s.outcome != Rejected }):
+			j.report.Unknown++
+		case len(m.sends) > 0:
+			j.report.Rejected++
+		}
+		for _, g := range m.topic.groups {
+			if r := m.in(g); r.finishes == 0 && (m.confirmed || r.started) {
+				j.report.found(Loss, func() string {
+					if len(m.sends) == 0 {
+						return fmt.Sprintf("%s never finished %.40q on %s", g.name, m.id, g.topic)
+					}
+					return fmt.Sprintf("%v, and %s never finished it", m.sends[0].sent, g.name)
+				})
+			}
+		}
+	}
+}
