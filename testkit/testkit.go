@@ -1,7 +1,9 @@
 // Package testkit runs handlers through the real engine, in memory, for an
 // application's tests. Under testing/synctest, hours of backoff pass at once.
+// [Simulate] runs them under faults.
 //
-// Its subpackages embed real servers (natstest, kafkatest) and prove drivers (conformance).
+// Its subpackages embed real servers (natstest, kafkatest), prove drivers
+// (conformance) and check a run against the guarantees (history).
 package testkit
 
 import (
@@ -41,12 +43,18 @@ type origin struct{ topic, id string }
 // are needed, and logs to the test.
 func New(t testing.TB, middleware ...broker.Middleware) *Bus {
 	t.Helper()
+	return NewLike(t, "", middleware...)
+}
+
+// NewLike is New with the limits of a real broker, named as in [memory.Config.Like].
+func NewLike(t testing.TB, system string, middleware ...broker.Middleware) *Bus {
+	t.Helper()
 	b := &Bus{t: t, Patience: 30 * time.Second, originals: map[origin][]*broker.Message{}}
 	if time.Now().Before(processStart) {
 		b.Patience = 7 * 24 * time.Hour
 	}
 	var err error
-	b.memory, err = memory.New(memory.Config{RetentionBytes: 1 << 30})
+	b.memory, err = memory.New(memory.Config{RetentionBytes: 1 << 30, Like: system})
 	b.must(err)
 	b.Bus, err = broker.New(b.memory, broker.Config{
 		Source: "test", Provision: true, Logger: slog.New(slog.NewTextHandler(t.Output(), nil)),

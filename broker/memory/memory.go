@@ -4,7 +4,7 @@
 //
 // Importing it registers mem://name. Buses that open the same name share one
 // broker while any of them is open. The URL's parameters are shards,
-// retention_bytes and max_bytes, as in [Config].
+// retention_bytes, max_bytes and like, as in [Config].
 package memory
 
 import (
@@ -30,6 +30,7 @@ func open(_ context.Context, url string, _ driver.Env) (driver.Driver, error) {
 	cfg := Config{
 		Name:   "mem://" + u.Hosts[0] + "/" + u.Path,
 		Shards: u.Int("shards", 0), RetentionBytes: u.Int("retention_bytes", 0), MaxBytes: u.Int("max_bytes", 0),
+		Like: u.String("like", ""),
 	}
 	if u.Path == "" {
 		cfg.Name = u.Hosts[0]
@@ -51,6 +52,9 @@ type Config struct {
 	RetentionBytes int
 	// MaxBytes bounds a group's backlog; publishing waits while it is full. The default is 1 GiB.
 	MaxBytes int
+	// Like makes the broker refuse what "kafka", "rabbit", "nats", "sqs", "pulsar"
+	// or "redis" would with its default settings, and keep no more history than it.
+	Like string
 }
 
 var named = struct {
@@ -70,12 +74,16 @@ func New(cfg Config) (*Driver, error) {
 	if min(cfg.Shards, cfg.RetentionBytes, cfg.MaxBytes) < 0 || cfg.Shards > maxShards {
 		return nil, fmt.Errorf("memory: use 1 to %d shards and no negative size; 0 is the default", maxShards)
 	}
+	like, err := limitsOf(cfg.Like)
+	if err != nil {
+		return nil, err
+	}
 	cfg.Shards, cfg.RetentionBytes, cfg.MaxBytes = cmp.Or(cfg.Shards, 4), cmp.Or(cfg.RetentionBytes, 64<<20), cmp.Or(cfg.MaxBytes, 1<<30)
 	named.Lock()
 	defer named.Unlock()
 	s := named.brokers[cfg.Name]
 	if s == nil {
-		if s = (&store{cfg: cfg, topics: map[string]*topic{}}); cfg.Name != "" {
+		if s = (&store{cfg: cfg, limits: like, topics: map[string]*topic{}}); cfg.Name != "" {
 			named.brokers[cfg.Name] = s
 		}
 	}
@@ -84,11 +92,16 @@ func New(cfg Config) (*Driver, error) {
 }
 
 // Abilities implements driver.Driver.
-func (*Driver) Abilities() driver.Abilities {
-	return driver.Abilities{
+func (d *Driver) Abilities() driver.Abilities {
+	a := driver.Abilities{
 		System: "memory", Durable: true, AtMostOnce: true, History: true, Positions: true, Local: true,
 		Binding: driver.Binding{Prefix: "ce_", ContentType: "content-type", NativeKey: true, NativeNil: true, Repeats: true},
 	}
+	if d.store != nil && d.store.limits != nil {
+		l := d.store.limits
+		a.AtMostOnce, a.History, a.Binding = l.atMostOnce, l.history, l.binding
+	}
+	return a
 }
 
 // Topic implements driver.Driver.
@@ -100,7 +113,7 @@ func (d *Driver) Topic(_ context.Context, spec driver.TopicSpec) (driver.Sender,
 		return nil, err
 	}
 	t.deadLetters = t.deadLetters || spec.DeadLetters
-	return &sender{store: d.store, topic: t}, nil
+	return d.store.sender(t, nil), nil
 }
 
 // Group implements driver.Driver.
@@ -110,6 +123,14 @@ func (d *Driver) Group(_ context.Context, spec driver.GroupSpec) (driver.Group, 
 	t, err := d.store.topic(spec.Topic, spec.Create)
 	if err != nil {
 		return nil, err
+	}
+	if l := d.store.limits; l != nil {
+		if err := l.checkGroup(spec); err != nil {
+			return nil, err
+		}
+		if !l.history && (!t.deadLetters || len(t.groups) > 0) { // dead letters wait for their first reader
+			spec.Start.Latest = true
+		}
 	}
 	g := t.groups[spec.Name]
 	if g == nil {
@@ -135,7 +156,7 @@ func (d *Driver) Private(_ context.Context, spec driver.GroupSpec) (driver.Sende
 	if g == nil {
 		return nil, driver.Errorf(driver.ErrNotFound, "memory: the topic %q has no group %q: subscribe first", spec.Topic, spec.Name)
 	}
-	return &sender{store: d.store, topic: t, only: g}, nil
+	return d.store.sender(t, g), nil
 }
 
 // Ping implements driver.Driver.

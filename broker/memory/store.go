@@ -14,7 +14,8 @@ import (
 // A store is one broker. Its lock guards everything below it.
 type store struct {
 	cfg     Config
-	drivers int // guarded by named
+	limits  *limits // nil unless it is like another broker
+	drivers int     // guarded by named
 
 	mu      sync.Mutex
 	topics  map[string]*topic
