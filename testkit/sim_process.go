@@ -55,6 +55,7 @@ type process struct {
 	dead     atomic.Bool
 	member   atomic.Pointer[simMember]
 	replaced atomic.Bool
+	closed   atomic.Bool
 }
 
 func (s *Sim) newProcess(name string, v *service) *process {
@@ -72,7 +73,12 @@ func (p *process) open(middleware []broker.Middleware) (err error) {
 	return err
 }
 
-func (p *process) close() { _ = p.bus.Close() } // as for Run
+// close does not wait for an earlier call, as Bus.Close would, on a mutex that stops the clock.
+func (p *process) close() {
+	if !p.closed.Swap(true) {
+		_ = p.bus.Close() // as for Run
+	}
+}
 
 func (p *process) record(e history.Event) {
 	if !p.dead.Load() {

@@ -22,7 +22,7 @@ import (
 
 var models = map[*servers.Kind]driver.Driver{
 	servers.Kafka: &kafka.Driver{}, servers.Rabbit: &rabbit.Driver{}, servers.NATS: &nats.Driver{},
-	servers.SQS: &sqs.Driver{}, servers.Pulsar: &pulsar.Driver{}, servers.Redis: &redis.Driver{},
+	servers.SNS: &sqs.Driver{}, servers.Pulsar: &pulsar.Driver{}, servers.Redis: &redis.Driver{},
 }
 
 func like(t *testing.T, model driver.Driver) driver.Driver {
