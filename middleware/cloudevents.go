@@ -56,7 +56,7 @@ func (cloudEvents) wrap(m *broker.Message) error {
 	for _, a := range optionalAttributes(m) {
 		d.text(a.name, *a.field)
 	}
-	if declaresJSON(m.ContentType) && isJSON(m.Body) && len(bytes.TrimSpace(m.Body)) == len(m.Body) {
+	if declaresJSON(m.ContentType) && isJSON(m.Body, 1) && len(bytes.TrimSpace(m.Body)) == len(m.Body) {
 		d.raw("data", m.Body)
 	} else {
 		d.raw("data_base64", quote(base64.StdEncoding.EncodeToString(m.Body)))

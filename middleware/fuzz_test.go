@@ -67,13 +67,13 @@ func FuzzAnyBodyIsReadOrRefusedForGood(f *testing.F) {
 		for _, layout := range everyLayout {
 			m, err := read(t, layout, body)
 			if err != nil {
-				if !(broker.IsPermanent(err) || broker.IsDiscard(err)) || string(m.Body) != body || m.ID != "" {
+				if (!broker.IsPermanent(err) && !broker.IsDiscard(err)) || string(m.Body) != body || m.ID != "" {
 					t.Fatalf("%T would retry it, or changed it to %+v: %v", layout, m, err)
 				}
 				continue
 			}
-			_, isJSON := layout.(middleware.JSONLayout)
-			if m.ID == "" || m.Type == "" || (isJSON && !json.Valid(m.Body)) || (!isJSON && more%300+4 > maxAttributes) {
+			_, mapped := layout.(middleware.JSONLayout)
+			if m.ID == "" || m.Type == "" || (mapped && !json.Valid(m.Body)) || (!mapped && more%300+4 > maxAttributes) {
 				t.Fatalf("%T accepted it as %+v", layout, m)
 			}
 		}

@@ -70,8 +70,8 @@ func (l JSONLayout) check() error {
 
 func (l JSONLayout) wrap(m *broker.Message) error {
 	body := bytes.TrimSpace(trimBOM(m.Body))
-	if !isJSON(body) {
-		return errors.New("its body is not JSON: encode it as JSON, or use StructuredCloudEvents, which carries any bytes")
+	if !isJSON(body, 1+strings.Count(l.Body, ".")) {
+		return errors.New("its body is not JSON, or nests too deeply: encode it as JSON, or use StructuredCloudEvents, which carries any bytes")
 	}
 	var d draft
 	d.required(l.ID, m.ID)

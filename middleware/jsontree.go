@@ -169,4 +169,12 @@ func quote(s string) []byte {
 	return b
 }
 
-func isJSON(b []byte) bool { return json.Valid(b) && utf8.Valid(b) }
+// isJSON reports whether b is JSON that can still be read inside so many objects.
+func isJSON(b []byte, inside int) bool {
+	const maxDepth = 10_000 // that encoding/json reads
+	if !json.Valid(b) || !utf8.Valid(b) {
+		return false
+	}
+	return inside+bytes.Count(b, []byte("["))+bytes.Count(b, []byte("{")) <= maxDepth ||
+		json.Valid(slices.Concat(bytes.Repeat([]byte("["), inside), b, bytes.Repeat([]byte("]"), inside)))
+}

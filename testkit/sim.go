@@ -117,7 +117,7 @@ func (s *Sim) WaitIdle() {
 		}
 		s.locked(func() { after = len(s.events) })
 	}
-	s.record(history.Event{Kind: history.Remark, Process: "broker", Note: "idle"})
+	s.record(history.Event{Kind: history.Remark, Process: "broker", Note: "is idle"})
 	s.waited.Store(true)
 }
 

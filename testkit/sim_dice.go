@@ -20,11 +20,11 @@ const (
 	leaseLoss         fault = "lost its lease, and runs on unaware"
 	rebalance         fault = "is being replaced, so the group rebalances"
 
-	duplicate   fault = "the broker stores it twice"
-	answerLost  fault = "it is stored, but the answer is lost"
-	requestLost fault = "the request is lost"
-	requestLate fault = "the request times out, and is stored later"
-	unavailable fault = "the broker is unavailable for a moment"
+	duplicate   fault = "stores it twice"
+	answerLost  fault = "stores it, but its answer is lost"
+	requestLost fault = "never gets the request"
+	requestLate fault = "stores it only after the request has timed out"
+	unavailable fault = "is unavailable for a moment"
 )
 
 var (

@@ -36,10 +36,14 @@ func timeline(events []history.Event, failure error, whole bool) string {
 
 // describe leads with what a fault did, rather than with its kind.
 func describe(e history.Event) string {
-	if e.Kind == history.Fault || e.Kind == history.Ousted || e.Kind == history.Remark {
-		e.Kind = "!"
+	if e.Kind != history.Fault && e.Kind != history.Ousted && e.Kind != history.Remark {
+		return e.String()
 	}
-	return e.String()
+	line := history.Event{Time: e.Time, Process: e.Process, Kind: history.Kind("! " + e.Note)}.String()
+	if e.ID != "" {
+		line += fmt.Sprintf(" (at %.40q)", e.ID)
+	}
+	return line
 }
 
 // suspects are the messages whose ID or key the failure names, or else the first that a group started twice.

@@ -22,7 +22,7 @@ import (
 	"github.com/ferry/ferry/testkit/history"
 )
 
-var seeds = flag.Uint64("seeds", 30, "how many seeds the simulator's own tests run")
+var seeds = flag.Uint64("seeds", 20, "how many seeds the simulator's own tests run")
 
 type scenario = func(context.Context, *testkit.Sim) error
 

@@ -23,7 +23,7 @@ func FuzzAnyURLIsUsableOrRefused(f *testing.F) {
 		}
 		for _, address := range u.Hosts {
 			host, port, err := net.SplitHostPort(address)
-			if n, portErr := strconv.ParseUint(port, 10, 16); err != nil || portErr != nil || host == "" || n == 0 {
+			if n, portErr := strconv.Atoi(port); err != nil || portErr != nil || host == "" || n < 1 || n > 65535 {
 				t.Fatalf("%q cannot be dialled", address)
 			}
 		}

@@ -47,7 +47,7 @@ func (l *Layout) copy(d *driver.Delivery, r *Received, drop func(name string) bo
 			h.Name = escapePrefix + h.Name
 		}
 		f := fieldOf(h.Name)
-		has[f] = has[f] || (h.Value != "" && (f != timeField || parseTime(h.Value, new(r.Time))))
+		has[f] = has[f] || (h.Value != "" && ((f != timeField && f != foreignTimeField) || parseTime(h.Value, new(r.Time))))
 		headers = append(headers, h)
 	}
 	keep := func(missing bool, name, value string) {
