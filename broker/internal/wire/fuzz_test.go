@@ -63,6 +63,7 @@ func FuzzAnEnvelopeRoundTripsOrIsRefused(f *testing.F) {
 // Whatever another producer wrote, a retry or dead letter of it is still the same message.
 func FuzzAForeignMessageKeepsItsIdentityWhenCopied(f *testing.F) {
 	f.Add("", "", "")
+	f.Add("", "", "ferry-retry|v1&attempts=0&due=2030-01-02T12:00:00Z")
 	f.Add("k", "eu", "CE-ID|1\ncloudEvents:time|2030-01-02T12:00:00+02:00\nce_partitionkey|other\nce_route|us")
 	f.Add("k", "a b", "ferry-packed|v1&ce-id=1&ce-partitionkey=%ff\nferry-id|2\nferry-time|never\nferry-nil|1")
 	f.Add("", "", "ferry-packed|v1&%zz\nferry-retry|v1&attempts=2&due=2030-01-02T12:00:00Z\nferry-redrive|run\nce_time|")
@@ -81,7 +82,10 @@ func FuzzAForeignMessageKeepsItsIdentityWhenCopied(f *testing.F) {
 			}
 			for _, record := range []driver.Record{l.ForRetry(d, r, Retry{Due: noon}), l.ForDeadLetter(d, r, &Failure{})} {
 				copied := carry(t, b, record, rand.New(rand.NewPCG(1, 1)))
-				if copied.Position.Offset = 100; identity(decode(l, copied)) != identity(r) {
+				if r.ID == "" { // a copy of one that had no place has no ID to keep, and a new place may give it one
+					copied.Position.Offset = -1
+				}
+				if identity(decode(l, copied)) != identity(r) {
 					t.Fatalf("with the prefix %s, %q became %q", b.Prefix, identity(r), identity(decode(l, copied)))
 				}
 			}
