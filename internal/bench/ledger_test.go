@@ -1,0 +1,37 @@
+package main
+
+import (
+	"slices"
+	"strings"
+	"testing"
+	"time"
+)
+
+func TestLedgerFindsEveryFault(t *testing.T) {
+	w := workload{count: 6, keys: 2, bodySize: 32}
+	w.prepare()
+	events := slices.Collect(w.all())
+	for name, tc := range map[string]struct {
+		order []int
+		want  string
+	}{
+		"keys interleaved": {[]int{1, 3, 0, 5, 2, 4}, ""},
+		"one lost":         {[]int{0, 1, 2, 3, 4}, "1 were lost"},
+		"one repeated":     {[]int{0, 1, 2, 2, 3, 4, 5}, "1 repeated"},
+		"a key reordered":  {[]int{0, 1, 4, 3, 2, 5}, "2 out of order"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			l := newLedger(&w)
+			for _, n := range tc.order {
+				l.record(events[n].body)
+			}
+			err := l.verdict(true)
+			if (err == nil) != (tc.want == "") || err != nil && !strings.Contains(err.Error(), tc.want) {
+				t.Errorf("got %v, want %q", err, tc.want)
+			}
+			if err := l.wait(t.Context(), time.Millisecond); (err != nil) != (name == "one lost") {
+				t.Errorf("wait returned %v", err)
+			}
+		})
+	}
+}

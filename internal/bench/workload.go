@@ -1,0 +1,166 @@
+package main
+
+import (
+	"encoding/binary"
+	"encoding/hex"
+	"fmt"
+	"iter"
+	"math/rand/v2"
+	"strings"
+	"time"
+)
+
+const (
+	source       = "bench"
+	eventType    = "bench.event"
+	eventVersion = "1"
+	contentType  = "application/octet-stream"
+	group        = "readers"
+
+	keyLength = len("k0000000")
+	// A body starts with its message's number and its key, so that bare messages can be checked too.
+	numberLength = 4
+)
+
+// A workload is the messages of a run, and how they are handled. Message i has key i modulo keys.
+type workload struct {
+	count, keys, bodySize int
+	// keyRoom sizes the tables for more keys than are used, so that runs with
+	// different numbers start from the same heap.
+	keyRoom      int
+	compressible bool
+	// bare leaves the envelope out.
+	bare bool
+	// idle tells a native client to tune for latency.
+	idle bool
+	// workers is the number of handlers at once; 0 is the contender's default.
+	workers int
+
+	keyTable string
+	filler   []byte
+}
+
+var standardWorkload = workload{keys: 1000, bodySize: 256}
+
+// An event is a message in no client's terms.
+type event struct {
+	key  string
+	body []byte
+	// An outbox has stored these. Otherwise the publisher makes them.
+	id, time string
+}
+
+func (w *workload) prepare() {
+	var table strings.Builder
+	table.Grow(max(w.keys, w.keyRoom) * keyLength)
+	for k := range w.keys {
+		fmt.Fprintf(&table, "k%07d", k)
+	}
+	w.keyTable = table.String()
+	// More than a compressor looks back over, so that bodies do not repeat within a batch.
+	w.filler = make([]byte, 256<<10+w.bodySize)
+	if !w.compressible {
+		_, _ = rand.NewChaCha8([32]byte{}).Read(w.filler) // it cannot fail
+	}
+}
+
+// share yields, in order, the messages whose keys belong to one of several
+// publishers. Bodies come from slabs, to stay out of the allocation counts.
+func (w *workload) share(publisher, publishers int) iter.Seq[event] {
+	return func(yield func(event) bool) {
+		var slab []byte
+		perSlab := max(1, (32<<10)/w.bodySize/publishers, 2048/w.bodySize)
+		for round := 0; round < w.count; round += w.keys {
+			for k := publisher; k < w.keys && round+k < w.count; k += publishers {
+				if len(slab) == 0 {
+					slab = make([]byte, perSlab*w.bodySize)
+				}
+				e := event{key: w.keyTable[k*keyLength:][:keyLength], body: slab[:w.bodySize:w.bodySize]}
+				slab = slab[w.bodySize:]
+				copy(e.body, w.filler[(round+k)*w.bodySize%(len(w.filler)-w.bodySize):])
+				binary.LittleEndian.PutUint32(e.body, uint32(round+k))
+				copy(e.body[numberLength:], e.key)
+				if !yield(e) {
+					return
+				}
+			}
+		}
+	}
+}
+
+func (w *workload) all() iter.Seq[event] { return w.share(0, 1) }
+
+func numberOf(body []byte) int { return int(binary.LittleEndian.Uint32(body)) }
+func keyOf(body []byte) []byte { return body[numberLength:][:keyLength] }
+
+// batches groups a sequence. Each batch is the receiver's to keep.
+func batches[T any](events iter.Seq[event], size int, convert func(event) T) iter.Seq[[]T] {
+	return func(yield func([]T) bool) {
+		var batch []T
+		for e := range events {
+			if batch == nil {
+				batch = make([]T, 0, size)
+			}
+			if batch = append(batch, convert(e)); len(batch) == size {
+				if !yield(batch) {
+					return
+				}
+				batch = nil
+			}
+		}
+		if len(batch) > 0 {
+			yield(batch)
+		}
+	}
+}
+
+// stamped gives an event an ID as long as a UUID and as cheap as Ferry's, and a time.
+func (e event) stamped() event {
+	if e.id == "" {
+		e.id, e.time = newID(), time.Now().UTC().Format(time.RFC3339Nano)
+	}
+	return e
+}
+
+func newID() string {
+	var raw [18]byte
+	binary.BigEndian.PutUint64(raw[:], uint64(time.Now().UnixMilli())<<16)
+	binary.BigEndian.PutUint64(raw[6:], rand.Uint64())
+	binary.BigEndian.PutUint32(raw[14:], rand.Uint32())
+	var text [36]byte
+	hex.Encode(text[:], raw[:])
+	return string(text[:])
+}
+
+// An envelope names the headers that Ferry writes on one broker. An empty name
+// is a field that travels elsewhere, such as the key on Kafka.
+type envelope struct{ spec, id, source, time, kind, version, contentType, key string }
+
+const envelopeFields = 8
+
+var (
+	keyedEnvelope  = envelope{"ce_specversion", "ce_id", "ce_source", "ce_time", "ce_type", "ce_dataversion", "content-type", ""}
+	dashedEnvelope = envelope{"ce-specversion", "ce-id", "ce-source", "ce-time", "ce-type", "ce-dataversion", "content-type", "ce-partitionkey"}
+)
+
+func (n *envelope) each(e event, set func(name, value string)) {
+	e = e.stamped()
+	for _, h := range [envelopeFields][2]string{
+		{n.spec, "1.0"}, {n.id, e.id}, {n.source, source}, {n.time, e.time},
+		{n.kind, eventType}, {n.version, eventVersion}, {n.contentType, contentType}, {n.key, e.key},
+	} {
+		if h[0] != "" {
+			set(h[0], h[1])
+		}
+	}
+}
+
+// asMap returns nil for a bare message.
+func (t *trial) asMap(n *envelope, e event) map[string]string {
+	if t.bare {
+		return nil
+	}
+	headers := make(map[string]string, envelopeFields)
+	n.each(e, func(name, value string) { headers[name] = value })
+	return headers
+}
