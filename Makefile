@@ -8,13 +8,16 @@ ARGS    ?=
 LINT_VERSION := 2.15.0
 servers := go run ./internal/cmd/servers
 
-.PHONY: help test build vet lint tidy-check fetch servers servers-stop
+.PHONY: help test bench build vet lint tidy-check fetch servers servers-stop
 
 help: ## list the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 test: ## test on real servers with the race detector [PKG=./kafka RUN=regexp SERVERS=kafka,nats ARGS=-v]
 	@$(servers) test -servers '$(SERVERS)' -pkg '$(PKG)' -- -run '$(value RUN)' $(ARGS)
+
+bench: ## measure beside the native clients and the peers; see docs/performance.md [ARGS='-brokers kafka']
+	cd internal/bench && go run . $(ARGS)
 
 build: ## compile everything without cgo
 	CGO_ENABLED=0 go build $(PKG)
