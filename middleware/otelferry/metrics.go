@@ -3,11 +3,9 @@ package otelferry
 import (
 	"context"
 	"errors"
-	"slices"
 	"time"
 
 	"go.opentelemetry.io/otel"
-	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/metric"
 	"go.opentelemetry.io/otel/metric/noop"
 
@@ -47,30 +45,26 @@ func newMetrics(meter metric.Meter) metrics {
 	}
 }
 
-func withError(attrs []attribute.KeyValue, err error) metric.MeasurementOption {
-	if err != nil {
-		attrs = append(slices.Clip(attrs), errorType(err))
-	}
-	return metric.WithAttributes(attrs...)
-}
-
-func (m *metrics) published(ctx context.Context, attrs []attribute.KeyValue, count int, took time.Duration, err error, sent bool) {
-	m.sending.Record(ctx, took.Seconds(), withError(attrs, err))
+func (m *metrics) published(ctx context.Context, op *operation, count int, took time.Duration, err error, sent bool) {
+	add, record := op.measured(err)
+	m.sending.Record(ctx, took.Seconds(), record...)
 	if !sent {
 		return
 	}
 	if batch, ok := errors.AsType[*broker.BatchError](err); ok {
 		for _, result := range batch.Errs {
-			m.sent.Add(ctx, 1, withError(attrs, result))
+			add, _ = op.measured(result)
+			m.sent.Add(ctx, 1, add...)
 		}
 		return
 	}
-	m.sent.Add(ctx, int64(count), withError(attrs, err))
+	m.sent.Add(ctx, int64(count), add...)
 }
 
-func (m *metrics) processed(ctx context.Context, attrs []attribute.KeyValue, first bool, took time.Duration, err error) {
+func (m *metrics) processed(ctx context.Context, op *operation, first bool, took time.Duration, err error) {
 	if first {
-		m.consumed.Add(ctx, 1, withError(attrs, nil))
+		m.consumed.Add(ctx, 1, op.add...)
 	}
-	m.processing.Record(ctx, took.Seconds(), withError(attrs, err))
+	_, record := op.measured(err)
+	m.processing.Record(ctx, took.Seconds(), record...)
 }

@@ -9,6 +9,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strconv"
 	"time"
 
@@ -50,6 +51,7 @@ func Middleware(cfg Config) broker.Middleware {
 	in := &instrumentation{
 		tracer:     cfg.TracerProvider.Tracer(scope, trace.WithSchemaURL(schemaURL)),
 		propagator: cfg.Propagator,
+		operations: operations{known: map[operationID]*operation{}},
 		metrics:    newMetrics(cfg.MeterProvider.Meter(scope, metric.WithSchemaURL(schemaURL))),
 	}
 	return broker.Middleware{Publish: in.publish, Handle: in.handle, Observe: in.observe}
@@ -59,6 +61,7 @@ type instrumentation struct {
 	metrics
 	tracer     trace.Tracer
 	propagator propagation.TextMapPropagator
+	operations operations
 }
 
 func (in *instrumentation) publish(next broker.Publisher) broker.Publisher {
@@ -68,20 +71,20 @@ func (in *instrumentation) publish(next broker.Publisher) broker.Publisher {
 			return next.Publish(ctx, topic, msgs...)
 		}
 		// Before an outbox the message is only created; the relay sends it later.
-		operation := "send"
+		id := operationID{system: call.System, name: "send", topic: topic}
 		if call.System == "" {
-			operation = "create"
+			id.name = "create"
 		}
-		attrs := common(call.System, operation, topic)
+		op := in.operations.get(id)
 		traced := trace.SpanContextFromContext(ctx).IsValid()
-		ctx, span := in.tracer.Start(ctx, operation+" "+topic, trace.WithSpanKind(trace.SpanKindProducer), trace.WithAttributes(attrs...))
+		ctx, span := in.tracer.Start(ctx, op.spanName, op.start...)
 		if len(msgs) == 1 {
 			describe(span, msgs[0])
 		} else {
 			span.SetAttributes(attribute.Int("messaging.batch.message_count", len(msgs)))
 		}
 		for _, m := range msgs {
-			if !traced { // a message that is being passed on keeps its own trace
+			if !traced && m.Headers.Len() > 0 { // a message that is being passed on keeps its own trace
 				if own := trace.SpanContextFromContext(in.extract(context.Background(), m)); own.IsValid() {
 					span.AddLink(trace.Link{SpanContext: own})
 					continue
@@ -91,7 +94,7 @@ func (in *instrumentation) publish(next broker.Publisher) broker.Publisher {
 		}
 		began, count := time.Now(), len(msgs)
 		call.OnOutcome(func(err error) {
-			in.published(ctx, attrs, count, time.Since(began), err, call.System != "")
+			in.published(ctx, op, count, time.Since(began), err, call.System != "")
 			end(span, err)
 		})
 		return next.Publish(ctx, topic, msgs...)
@@ -101,13 +104,13 @@ func (in *instrumentation) publish(next broker.Publisher) broker.Publisher {
 func (in *instrumentation) handle(next broker.Handler) broker.Handler {
 	return func(ctx context.Context, m *broker.Message) (err error) {
 		d := broker.DeliveryFrom(ctx)
-		attrs := append(common(d.System, "process", d.Topic), group(d))
-		ctx, span := in.continueTrace(ctx, "process "+d.Topic, trace.SpanKindConsumer, d, m, attrs)
+		op := in.operations.get(operationID{d.System, "process", d.Topic, d.Group})
+		ctx, span := in.continueTrace(ctx, op.spanName, op.start, d, m)
 		began := time.Now()
 		err = errPanic // unless next returns
 		defer func() {
 			describe(span, m) // now, since an Envelope further in has found the ID
-			in.processed(ctx, attrs, d.Attempt == 1, time.Since(began), err)
+			in.processed(ctx, op, d.Attempt == 1, time.Since(began), err)
 			end(span, err)
 		}()
 		return next(ctx, m)
@@ -118,42 +121,40 @@ var errPanic = errors.New("a middleware panicked")
 
 func (in *instrumentation) observe(ctx context.Context, e broker.Event) {
 	d := e.Delivery
-	attrs := []attribute.KeyValue{system(d.System), destination(d.Topic), group(d), attribute.String("ferry.step", e.Step.String())}
+	attrs := []attribute.KeyValue{system(d.System), destination(d.Topic), group(d.Group), attribute.String("ferry.step", e.Step.String())}
 	in.steps.Add(ctx, 1, metric.WithAttributes(attrs...))
 	if e.Step == broker.Retried || e.Step == broker.Deferred {
 		return // the next attempt has a span of its own
 	}
 	attrs = append(attrs, attribute.String("messaging.operation.name", e.Step.String()), attribute.String("messaging.operation.type", "settle"))
-	_, span := in.continueTrace(ctx, e.Step.String()+" "+d.Topic, trace.SpanKindClient, d, d.Message, attrs)
+	opts := []trace.SpanStartOption{trace.WithSpanKind(trace.SpanKindClient), trace.WithAttributes(attrs...)}
+	_, span := in.continueTrace(ctx, e.Step.String()+" "+d.Topic, opts, d, d.Message)
 	describe(span, d.Message)
 	end(span, e.Err)
 }
 
 // continueTrace starts a span under, and linked to, the one that created the
 // message. It never hangs from a span in Run's context.
-func (in *instrumentation) continueTrace(ctx context.Context, name string, kind trace.SpanKind,
-	d broker.Delivery, m *broker.Message, attrs []attribute.KeyValue,
+func (in *instrumentation) continueTrace(ctx context.Context, name string, opts []trace.SpanStartOption,
+	d broker.Delivery, m *broker.Message,
 ) (context.Context, trace.Span) {
-	ctx = in.extract(trace.ContextWithSpanContext(ctx, trace.SpanContext{}), m)
-	opts := []trace.SpanStartOption{trace.WithSpanKind(kind), trace.WithAttributes(attrs...), trace.WithAttributes(
-		attribute.Int("ferry.attempt", d.Attempt),
-		attribute.String("messaging.destination.partition.id", strconv.Itoa(d.Position.Partition)))}
-	if creator := trace.SpanContextFromContext(ctx); creator.IsValid() {
-		opts = append(opts, trace.WithLinks(trace.Link{SpanContext: creator}))
+	if trace.SpanContextFromContext(ctx).IsValid() {
+		ctx = trace.ContextWithSpanContext(ctx, trace.SpanContext{})
 	}
-	if d.System == "kafka" {
-		opts = append(opts, trace.WithAttributes(attribute.Int64("messaging.kafka.offset", d.Position.Offset)))
+	ctx = in.extract(ctx, m)
+	creator := trace.SpanContextFromContext(ctx)
+	if creator.IsValid() {
+		opts = append(slices.Clip(opts), trace.WithLinks(trace.Link{SpanContext: creator}))
 	}
-	return in.tracer.Start(ctx, name, opts...)
-}
-
-func common(sys, operation, topic string) []attribute.KeyValue {
-	attrs := append(make([]attribute.KeyValue, 0, 6), destination(topic),
-		attribute.String("messaging.operation.name", operation), attribute.String("messaging.operation.type", operation))
-	if sys != "" {
-		attrs = append(attrs, system(sys))
+	ctx, span := in.tracer.Start(ctx, name, opts...)
+	if span.IsRecording() {
+		span.SetAttributes(attribute.Int("ferry.attempt", d.Attempt),
+			attribute.String("messaging.destination.partition.id", strconv.Itoa(d.Position.Partition)))
+		if d.System == "kafka" {
+			span.SetAttributes(attribute.Int64("messaging.kafka.offset", d.Position.Offset))
+		}
 	}
-	return attrs
+	return ctx, span
 }
 
 func system(name string) attribute.KeyValue {
@@ -170,8 +171,8 @@ func destination(topic string) attribute.KeyValue {
 	return attribute.String("messaging.destination.name", topic)
 }
 
-func group(d broker.Delivery) attribute.KeyValue {
-	return attribute.String("messaging.consumer.group.name", d.Group)
+func group(name string) attribute.KeyValue {
+	return attribute.String("messaging.consumer.group.name", name)
 }
 
 func describe(span trace.Span, m *broker.Message) {
