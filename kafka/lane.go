@@ -1,11 +1,9 @@
 package kafka
 
 import (
-	"bytes"
 	"context"
 	"fmt"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
@@ -26,20 +24,12 @@ type lane struct {
 	expected  int64   // the offset after the last one polled, or negative; the poller's own
 
 	mu        sync.Mutex
-	queue     [][]item
+	queue     []chunk
 	buffered  int64
 	resumedAt time.Time // zero while the partition is paused
 	retired   bool      // it takes no more records
 	progress  *progress
 	saved     uint64 // progress.changes at the last commit
-}
-
-// item is a record waiting for Fetch.
-type item struct {
-	driver.Delivery
-	size   int
-	epoch  int32
-	marker bool
 }
 
 func newLane(m *member, p partition, c checkpoint) *lane {
@@ -65,49 +55,18 @@ func (l *lane) push(fetched kgo.FetchPartition) {
 			"partition", l.tenure.Name, "from", l.expected, "to", records[0].Offset)
 	}
 	l.expected = records[len(records)-1].Offset + 1
-	items, size := make([]item, len(records)), 0
-	for i, r := range records {
-		items[i].fill(r)
-		size += items[i].size
-	}
+	chunks, size := pack(records)
 
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.retired {
 		return
 	}
-	l.queue = append(l.queue, items)
+	l.queue = append(l.queue, chunks...)
 	if l.buffered += int64(size); l.buffered >= l.m.laneBudget.Load() {
 		l.pause()
 	}
 	notify(l.wake)
-}
-
-// fill copies a record. Pointing into it would let one held message keep a
-// whole fetch in memory.
-func (it *item) fill(r *kgo.Record) {
-	size := len(r.Key)
-	for _, h := range r.Headers {
-		size += len(h.Key) + len(h.Value)
-	}
-	var text strings.Builder
-	text.Grow(size)
-	text.Write(r.Key)
-	it.Key = text.String()
-	if len(r.Headers) > 0 {
-		it.Headers = make([]driver.Header, len(r.Headers))
-	}
-	for i, h := range r.Headers {
-		start := text.Len()
-		text.WriteString(h.Key)
-		text.Write(h.Value)
-		both := text.String()[start:]
-		it.Headers[i] = driver.Header{Name: both[:len(h.Key)], Value: both[len(h.Key):]}
-	}
-	it.Body = bytes.Clone(r.Value)
-	it.Position = driver.Position{Partition: int(r.Partition), Offset: r.Offset, Stored: r.Timestamp}
-	it.Receipt.Seq = r.Offset
-	it.size, it.epoch, it.marker = size+len(r.Value)+recordOverhead, r.LeaderEpoch, r.Attrs.IsControl()
 }
 
 // pause needs mu.
@@ -158,8 +117,9 @@ func (l *lane) take(dst []driver.Delivery, maxBytes int) (n int, err error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for taken := 0; len(l.queue) > 0 && n < len(dst) && (n == 0 || taken < maxBytes); {
-		it := &l.queue[0][0]
-		verdict := l.progress.read(it.Position.Offset, it.epoch, it.marker)
+		c := &l.queue[0]
+		r := &c.records[0]
+		verdict := l.progress.read(r.offset, r.epoch, r.marker)
 		if verdict == full {
 			break
 		}
@@ -169,14 +129,13 @@ func (l *lane) take(dst []driver.Delivery, maxBytes int) (n int, err error) {
 			return n, fmt.Errorf("kafka: the log of %s was truncated; reading it again from offset %d", l.tenure.Name, l.progress.mark)
 		}
 		if verdict == deliver {
-			dst[n] = it.Delivery
+			c.first(&dst[n], l.partition.index)
 			n++
-			taken += it.size - recordOverhead
+			taken += r.size() - recordOverhead
 		}
-		l.buffered -= int64(it.size)
-		*it = item{}
-		if l.queue[0] = l.queue[0][1:]; len(l.queue[0]) == 0 {
-			l.queue[0], l.queue = nil, l.queue[1:]
+		l.buffered -= int64(r.size())
+		if c.dropFirst(); len(c.records) == 0 {
+			l.queue[0], l.queue = chunk{}, l.queue[1:]
 		}
 	}
 	if l.resumedAt.IsZero() && !l.retired && l.buffered <= l.m.laneBudget.Load()/2 {

@@ -138,6 +138,11 @@ func (p *progress) rewind(offset int64, epoch int32) {
 }
 
 func (p *progress) find(offset int64) (int, bool) {
+	if n := int64(len(p.open)); n > 0 { // the newest offsets seldom have gaps
+		if i := n - 1 - (p.open[n-1].offset - offset); 0 <= i && i < n && p.open[i].offset == offset {
+			return int(i), true
+		}
+	}
 	return slices.BinarySearchFunc(p.open, offset, func(e entry, offset int64) int { return int(min(max(e.offset-offset, -1), 1)) })
 }
 

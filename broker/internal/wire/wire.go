@@ -105,9 +105,14 @@ func fieldOf(name string) field {
 			return typeField
 		case "time":
 			return timeField
+		case "dataversion":
+			return versionField
 		case "partitionkey":
 			return keyField
 		}
+	}
+	if name == "content-type" {
+		return contentTypeField
 	}
 	const longest = len("cloudevents_datacontenttype")
 	if name == "" || len(name) > longest {
