@@ -121,7 +121,8 @@ func (cfg *IdempotentConfig) key(d broker.Delivery, m *broker.Message) (string, 
 			"have its producer set one, or derive it with IdempotentConfig.Key"))
 	}
 	var identity []byte
-	if f, ok := broker.FailureOf(m); ok { // each failure of a message is a letter of its own
+	// Each failure of a message is a letter of its own, until it is sent back to its topic.
+	if f, ok := broker.FailureOf(m); ok && f.Topic != d.Topic {
 		identity = fmt.Appendf(nil, "\x00%q%q%d", f.Topic, f.Group, f.Last.UnixNano())
 	}
 	for _, part := range parts {

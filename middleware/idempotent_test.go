@@ -136,3 +136,27 @@ func TestAMessageWithNoIDIsRefusedByName(t *testing.T) {
 		t.Errorf("got %v", err)
 	}
 }
+
+func TestALetterSentBackToItsTopicIsADuplicateToThoseWhoHandledIt(t *testing.T) {
+	bus := testkit.New(t, idempotent(), middleware.DeadLetter(middleware.DeadLetterPolicy{Topic: "failed"}))
+	var handled, tried atomic.Int32
+	bus.Handle(broker.Subscription{Topic: "t", Group: "sound"}, func(context.Context, *broker.Message) error {
+		handled.Add(1)
+		return nil
+	})
+	bus.Handle(broker.Subscription{Topic: "t", Group: "flaky"}, func(context.Context, *broker.Message) error {
+		if tried.Add(1) == 1 {
+			return broker.Permanent(errBoom)
+		}
+		return nil
+	})
+	bus.Handle(broker.Subscription{Topic: "failed", Group: "reader"}, func(ctx context.Context, m *broker.Message) error {
+		return bus.Publish(ctx, "t", m)
+	})
+	if err := bus.Publish(t.Context(), "t", &broker.Message{}); err != nil {
+		t.Fatal(err)
+	}
+	if bus.WaitIdle(); handled.Load() != 1 || tried.Load() != 2 {
+		t.Errorf("handled %d times and tried %d, want 1 and 2", handled.Load(), tried.Load())
+	}
+}
