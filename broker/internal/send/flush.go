@@ -60,7 +60,9 @@ func (f *flusher) take() {
 	now, bytes := time.Now(), 0
 	closed := f.ctx.Err() != nil
 	room := func() bool { return len(f.batch) < f.traits.MaxBatch && bytes < maxBatchBytes }
-	for f.ready.head != nil && room() {
+	// Callers that all travel in one batch take turns with the broker. In several, the two work at once.
+	share := max((f.waiting.count+f.async.count)/f.traits.MaxSends, minSplit)
+	for f.ready.head != nil && room() && len(f.batch) < share {
 		e := f.ready.pop()
 		switch {
 		case closed || (e.call != nil && e.call.abandoned):

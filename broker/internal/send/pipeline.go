@@ -22,6 +22,8 @@ const (
 	maxQueuedBytes = 32 << 20
 
 	maxBatchBytes = 8 << 20
+	// minSplit is the smallest part worth a round trip of its own.
+	minSplit = 64
 )
 
 type state uint8

@@ -306,3 +306,20 @@ func TestSteadyTrafficProlongsNeitherAFlushNorARefusedRecord(t *testing.T) {
 		sender.Wait()
 	})
 }
+
+func TestABigCallIsSplitAcrossSendsButNotWithinAKey(t *testing.T) {
+	for want, keys := range map[string]int{"[100 100 100 100]": 400, "[400]": 1} {
+		synctest.Test(t, func(t *testing.T) {
+			f := &fakeSender{traits: driver.Traits{Prefix: true}}
+			p, began := New(f, DefaultTimeout), time.Now()
+			defer p.Close(t.Context())
+			errs := p.Publish(t.Context(), 400, func(i int, r *driver.Record) error {
+				r.Key = strconv.Itoa(i % keys)
+				return nil
+			})
+			if got := fmt.Sprint(f.batches); errs != nil || got != want || time.Since(began) != time.Second {
+				t.Errorf("%d keys went as %s in %v with %v, want %s in one round trip", keys, got, time.Since(began), errs, want)
+			}
+		})
+	}
+}
