@@ -25,6 +25,10 @@ var (
 	errRewound = errors.New("nats: the consumer was reset, or lost some of its state")
 )
 
+// ackDelay gathers acknowledgements, since each batch costs a write and a confirmation.
+// A crash repeats that much more finished work.
+const ackDelay = 2 * time.Millisecond
+
 // hold is a message that the server has delivered to a lane and awaits an answer for.
 type hold struct {
 	reply  string
@@ -65,7 +69,7 @@ func newLane(m *member, s source, ordered bool) *lane {
 		source: s, member: m, conn: m.group.driver.conn, lease: s.cfg.AckWait,
 		news: make(chan struct{}, 1), held: map[uint64]hold{},
 	}
-	l.tenure.Name = s.topic.stream() + "/" + s.name
+	l.tenure.Name, l.tenure.AckDelay = s.topic.stream()+"/"+s.name, ackDelay
 	if ordered {
 		l.order = &order{}
 	}

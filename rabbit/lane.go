@@ -4,11 +4,16 @@ import (
 	"context"
 	"fmt"
 	"strings"
+	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/ferry/ferry/broker/driver"
 )
+
+// ackDelay lets workers that finish out of order complete a prefix, which takes one frame and
+// one entry in the queue's log. A crash repeats that much more finished work.
+const ackDelay = 2 * time.Millisecond
 
 // queueLane is one tenure of a queue.
 type queueLane struct {
@@ -26,7 +31,7 @@ type queueLane struct {
 func (m *member) attachQueue(i int) (*queueLane, error) {
 	l := &queueLane{m: m, partition: i}
 	l.init(m.layout.queues[i])
-	l.tenure.Window = m.layout.prefetch
+	l.tenure.Window, l.tenure.AckDelay = m.layout.prefetch, ackDelay
 	if m.layout.sharded {
 		l.label = shardLabel(i, len(m.layout.queues))
 	}
