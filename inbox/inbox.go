@@ -55,7 +55,7 @@ type Config struct {
 	// turn, and all run again alone if one fails, so it suits handlers that only run
 	// a little SQL. Groups are drawn from the workers: raise Concurrency with it.
 	GroupCommit int
-	// GroupsAtOnce is how many groups a subscription has open; the default is 2.
+	// GroupsAtOnce is how many groups a subscription has open; the default is 4.
 	// Use 1 if handlers of different keys write the same rows, where groups
 	// could deadlock, and more for a distant database.
 	GroupsAtOnce int

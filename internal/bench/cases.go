@@ -185,9 +185,6 @@ var cases = []*benchCase{
 func blockedContenders(s *system) []contender {
 	large := func(t *trial) {
 		t.bodySize, t.count = bigBody, max(1, int(bigCount*t.Scale))
-		if s.name == "rabbit" { // it cannot bound bytes, so its page says to lower this
-			t.URL = withQuery(t.URL, "prefetch=16")
-		}
 	}
 	list := []contender{
 		ferry.varied(func(t *trial) {

@@ -111,7 +111,7 @@ var systems = []*system{
 	}},
 	{name: "kafka", title: "Kafka", kind: servers.Kafka, query: "partitions=4", raw: openKafka, remove: removeKafka, heapBound: 128,
 		peers: []contender{{name: "watermill", role: peer, open: openWatermillKafka}}},
-	{name: "rabbit", title: "RabbitMQ", kind: servers.Rabbit, raw: openRabbit, remove: removeRabbit, heapBound: 64, peers: []contender{
+	{name: "rabbit", title: "RabbitMQ", kind: servers.Rabbit, raw: openRabbit, remove: removeRabbit, heapBound: 128, peers: []contender{
 		{name: "watermill", role: peer, open: openWatermillRabbit},
 		{name: "gocdk", role: peer, open: openCDKRabbit, unordered: true},
 	}},

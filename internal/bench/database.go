@@ -188,7 +188,7 @@ func openInbox(groupCommit int) func(*trial) client {
 			}
 		}}
 		s := t.subscription()
-		s.Concurrency, s.Middleware = 256, []broker.Middleware{committed, in.Middleware()}
+		s.Concurrency, s.Middleware = 512, []broker.Middleware{committed, in.Middleware()}
 		return t.ferryClient(t.openBus(), s, func(ctx context.Context, m *broker.Message) error {
 			_, err := pgxinbox.Tx(ctx).Exec(ctx, "INSERT INTO effects VALUES ($1)", numberOf(m.Body))
 			return err

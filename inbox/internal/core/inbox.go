@@ -64,7 +64,7 @@ func (c *Config) complete() error {
 	c.Table = cmp.Or(c.Table, "ferry_inbox")
 	c.Retention = cmp.Or(c.Retention, 30*24*time.Hour)
 	c.PollInterval = cmp.Or(c.PollInterval, time.Second)
-	c.GroupsAtOnce = cmp.Or(c.GroupsAtOnce, 2)
+	c.GroupsAtOnce = cmp.Or(c.GroupsAtOnce, 4)
 	if c.Dialect == sqlstore.SQLite {
 		c.GroupsAtOnce, c.Isolation = 1, sql.LevelDefault // it has one writer, and is always serializable
 	}
