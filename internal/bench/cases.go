@@ -16,6 +16,8 @@ type benchCase struct {
 	window   time.Duration
 
 	long, samplesItself, needsDatabase bool
+	// provesOrder adds an untimed run with so few keys that workers which ignored them would be caught.
+	provesOrder bool
 }
 
 func (c *benchCase) set() string {
@@ -40,7 +42,7 @@ func caseNamed(name string) *benchCase {
 }
 
 const (
-	window   = 400 * time.Millisecond
+	window   = 800 * time.Millisecond
 	million  = 1_000_000
 	bigBody  = 500_000
 	bigCount = 500 // nearly twice the largest bound
@@ -73,7 +75,11 @@ var cases = []*benchCase{
 	{
 		name: "publish", title: "Publish, batched or async", brokers: durable, run: runPublish, messages: 10_000, window: window,
 		contenders: func(s *system) []contender {
-			return slices.Concat([]contender{ferry, ferryBatches}, withBare(s.rawContender()), publishingPeers(s))
+			list := slices.Concat([]contender{ferry, ferryBatches}, withBare(s.rawContender()), publishingPeers(s))
+			if s.name == "kafka" { // it shows what one unconfirmed message for each key costs
+				list = append(list, ferry.as("ferry-many-keys", aside).varied(func(t *trial) { t.keys = 2 * inFlight }))
+			}
+			return list
 		},
 		goals: []goal{
 			speed("raw", reference, targets{every: 0.85}),
@@ -105,7 +111,8 @@ var cases = []*benchCase{
 		},
 	},
 	{
-		name: "consume-slow", title: "Consume, 5 ms handler, order kept", brokers: durable, run: consumeBacklog(slowHandler), messages: 100, window: 2 * window,
+		name: "consume-slow", title: "Consume, 5 ms handler, order kept", brokers: durable, run: consumeBacklog(slowHandler), messages: 100, window: window,
+		provesOrder: true,
 		contenders: func(s *system) []contender {
 			workers := func(t *trial) { t.workers = slowWorkers }
 			list := append([]contender{ferry.varied(workers), s.rawContender().varied(workers)}, s.peers...)
@@ -117,7 +124,7 @@ var cases = []*benchCase{
 		goals: []goal{speed("64 raw lanes", reference, targets{every: 0.9}), speed("best peer", peer, targets{every: 45, "kafka": 12})},
 	},
 	{
-		name: "latency", title: "One message on an idle bus", brokers: durable, run: latency(2 * time.Millisecond), messages: 300,
+		name: "latency", title: "One message on an idle bus", brokers: durable, run: latency(5 * time.Millisecond), messages: 500,
 		contenders: func(s *system) []contender { return []contender{ferry, s.rawContender()} },
 		goals:      []goal{cost("p50 against raw", p50, 1.25), cost("p99 against raw", p99, 1.25)},
 	},
@@ -130,7 +137,7 @@ var cases = []*benchCase{
 	},
 	{
 		name: "outbox", title: "PostgreSQL outbox drain", brokers: []string{"kafka", "rabbit"}, needsDatabase: true,
-		run: runDrain, messages: 2000, window: 2 * window,
+		run: runDrain, messages: 2000, window: 3 * window / 2,
 		contenders: only(slices.Concat([]contender{{name: "ferry", role: subject, open: openFerryOutbox}}, withBare(
 			contender{name: "raw", role: reference, open: openLoop},
 			contender{name: "watermill", role: peer, open: openForwarder}))...),
@@ -144,9 +151,10 @@ var cases = []*benchCase{
 	},
 	{
 		name: "inbox", title: "PostgreSQL inbox with group commit", brokers: inMemory, needsDatabase: true,
-		run: consumeBacklog(0), messages: 2000, window: 2 * window,
-		contenders: only(contender{name: "ferry", role: subject, open: openInbox(128)}, contender{name: "ferry-single", role: reference, open: openInbox(0)}),
-		goals:      []goal{speed("one transaction each", reference, targets{every: 4})},
+		run: consumeBacklog(0), messages: 2000, window: 3 * window / 2,
+		contenders: only(contender{name: "ferry", role: subject, open: openInbox(128, 512)},
+			contender{name: "ferry-single", role: reference, open: openInbox(0, 16)}, contender{name: "ferry-single-512", role: reference, open: openInbox(0, 512)}),
+		goals: []goal{speed("one transaction each", reference, targets{every: 4})},
 	},
 	{
 		name: "requests", title: "Under load, send to delete", brokers: []string{"sqs"}, run: runRequests, messages: 3000,
@@ -170,7 +178,7 @@ var cases = []*benchCase{
 		},
 	},
 	{
-		name: "blocked", title: "Handler blocked", brokers: durable, long: true, run: runBlocked, messages: 50_000,
+		name: "blocked", title: "Handler blocked", brokers: durable, long: true, run: runBlocked, messages: 200_000,
 		contenders: blockedContenders,
 		goals: []goal{
 			held("MiB held, 256-byte bodies", "ferry"), held("MiB held, 500 KB bodies", "ferry-large"), held("MiB held, compressed zeros", "ferry-zeros"),
@@ -189,7 +197,7 @@ func blockedContenders(s *system) []contender {
 	list := []contender{
 		ferry.varied(func(t *trial) {
 			if s.name == "kafka" { // it fetches by bytes, so the backlog must outweigh the bound
-				t.count *= 10
+				t.count *= 3
 			}
 		}),
 		ferry.as("ferry-large", subject).varied(large),

@@ -166,7 +166,7 @@ func (p *countingPublisher) Publish(topic string, msgs ...*message.Message) erro
 }
 
 // openInbox inserts one row for each message, which counts as handled once it has committed.
-func openInbox(groupCommit int) func(*trial) client {
+func openInbox(groupCommit, workers int) func(*trial) client {
 	return func(t *trial) client {
 		pool := t.openDatabase()
 		in := must(pgxinbox.New(pool, inbox.Config{Table: t.name + ".inbox", GroupCommit: groupCommit}))
@@ -188,7 +188,7 @@ func openInbox(groupCommit int) func(*trial) client {
 			}
 		}}
 		s := t.subscription()
-		s.Concurrency, s.Middleware = 512, []broker.Middleware{committed, in.Middleware()}
+		s.Concurrency, s.Middleware = workers, []broker.Middleware{committed, in.Middleware()}
 		return t.ferryClient(t.openBus(), s, func(ctx context.Context, m *broker.Message) error {
 			_, err := pgxinbox.Tx(ctx).Exec(ctx, "INSERT INTO effects VALUES ($1)", numberOf(m.Body))
 			return err

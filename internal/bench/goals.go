@@ -125,10 +125,14 @@ func held(label, name string) goal {
 func addedCost(limit float64) goal {
 	return goal{"added CPU against the same calls by hand", func(h *heat) (outcome, bool) {
 		traced, byHand, plain := h.fastest(subject), h.fastest(reference), h.named(untraced)
-		if traced == nil || byHand == nil || plain == nil || byHand.median(cpuMicros) <= plain.median(cpuMicros) {
+		if traced == nil || byHand == nil || plain == nil {
 			return outcome{}, false
 		}
 		base := plain.median(cpuMicros)
-		return outcome{value: (traced.median(cpuMicros) - base) / (byHand.median(cpuMicros) - base), target: limit, atMost: true, ratio: true}, true
+		added, reference := traced.median(cpuMicros)-base, byHand.median(cpuMicros)-base
+		if min(added, reference) <= 0 { // noise has swamped it, which is no pass
+			added = math.NaN()
+		}
+		return outcome{value: added / reference, target: limit, atMost: true, ratio: true}, true
 	}}
 }

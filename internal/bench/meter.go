@@ -18,7 +18,7 @@ const (
 	allocations metric = "allocations_per_message"
 	cpuMicros   metric = "cpu_us_per_message"
 	peakHeap    metric = "peak_heap_mib"
-	liveHeap    metric = "peak_live_heap_mib"
+	liveHeap    metric = "live_heap_growth_mib"
 	heldHeap    metric = "held_heap_mib"
 	heapBound   metric = "documented_bound_mib"
 	p50         metric = "p50_us"
@@ -43,6 +43,7 @@ type meter struct {
 	ended    usage
 	stop     chan struct{}
 	watching <-chan struct{}
+	base     float64 // MiB that were live at the start
 	heap     float64
 	live     float64
 
@@ -76,8 +77,7 @@ func collectedHeap() float64 {
 
 // newMeter drops the set-up's garbage, and starts the profiles and the watch on the heap.
 func (t *trial) newMeter() *meter {
-	m := &meter{t: t, stop: make(chan struct{})}
-	collectedHeap()
+	m := &meter{t: t, stop: make(chan struct{}), base: collectedHeap()}
 	m.stopProfiles = t.startProfiles()
 	m.watching = start(func() {
 		tick := time.NewTicker(20 * time.Millisecond)
@@ -110,7 +110,7 @@ func (m *meter) finish() sample {
 		allocations: (m.ended.allocations - m.began.allocations) / n,
 		cpuMicros:   float64((m.ended.cpu - m.began.cpu).Microseconds()) / n,
 		peakHeap:    m.heap / mebibyte,
-		liveHeap:    m.live / mebibyte,
+		liveHeap:    max(m.live/mebibyte-m.base, 0),
 	}
 	m.t.samples = append(m.t.samples, s)
 	return s

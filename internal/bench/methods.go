@@ -46,10 +46,10 @@ func (t *trial) readBack(entrant contender, c client, s sample) {
 	t.conclude(entrant, s, t.background(c.readBack))
 }
 
-// warm sends one message before the clock starts, which takes connections and
-// metadata out of the figures. The handler skips it.
+// warm sends a message from each caller before the clock starts, which takes
+// connections and metadata out of the figures. The handler skips them.
 func (t *trial) warm(c client) {
-	c.send(event{key: "warm", body: make([]byte, t.bodySize-1)})
+	t.together(callers, func(int) { c.send(event{key: "warm", body: make([]byte, t.bodySize-1)}) })
 	t.handle = func(body []byte) {
 		if len(body) != t.bodySize-1 {
 			t.ledger.record(body)
@@ -183,7 +183,7 @@ func runBlocked(t *trial, entrant contender) {
 // runIdle takes all its samples from one bus, since a hundred groups are slow to
 // create. A message before and one after prove that each subscription is live.
 func runIdle(t *trial, _ contender) {
-	const subscriptions, settling, window = 100, 2 * time.Second, 2 * time.Second
+	const subscriptions, settling, window = 100, 2 * time.Second, 4 * time.Second
 	bus, arrived := t.openBus(), make(chan int, subscriptions)
 	for i := range subscriptions {
 		must(bus.Subscribe(t.ctx, broker.Subscription{Topic: t.name, Group: group + strconv.Itoa(i)}, func(ctx context.Context, _ *broker.Message) error {

@@ -105,6 +105,13 @@ func runHeat(ctx context.Context, o options, f *fleet, h *heat) (err error) {
 	for i, e := range h.Entries {
 		jobs[i] = base
 		jobs[i].Contender = e.Name
+		if c.provesOrder {
+			crowded := jobs[i]
+			crowded.Keys, crowded.Messages = 4, 100
+			if _, err := spawn(ctx, crowded); err != nil {
+				return err
+			}
+		}
 		if jobs[i].Messages, err = size(ctx, o, c, jobs[i]); err != nil {
 			return err
 		}

@@ -20,13 +20,13 @@ var columns = []column{
 	{rate, "Messages/s", true}, {p50, "p50, µs", true}, {p99, "p99, µs", true},
 	{requests, "Requests/message", true}, {idleCPU, "% of a core", true}, {heldHeap, "Held, MiB", true},
 	{allocations, "Allocations", false}, {cpuMicros, "CPU, µs", false},
-	{peakHeap, "Peak heap, MiB", false}, {liveHeap, "Live, MiB", false},
+	{peakHeap, "Peak heap, MiB", false}, {liveHeap, "Live growth, MiB", false},
 	{outOfOrder, "% out of order", false}, {messages, "Messages/run", false},
 }
 
 // figure keeps three significant digits.
 func figure(v float64) string {
-	if math.Abs(v) < 999.5 {
+	if math.IsNaN(v) || math.Abs(v) < 999.5 {
 		return strconv.FormatFloat(v, 'g', 3, 64)
 	}
 	unit := math.Pow(10, math.Floor(math.Log10(math.Abs(v)))-2)

@@ -3,7 +3,6 @@ package main
 import (
 	"context"
 	"fmt"
-	"strconv"
 	"time"
 
 	"go.opentelemetry.io/otel/attribute"
@@ -57,37 +56,50 @@ func openTracedByHand(t *trial) client {
 	sent, consumed := must(meter.Int64Counter("messaging.client.sent.messages")), must(meter.Int64Counter(consumedCounter))
 	sending := must(meter.Float64Histogram("messaging.client.operation.duration", buckets))
 	processing := must(meter.Float64Histogram("messaging.process.duration", buckets))
-	describe := func(operation string, kind trace.SpanKind, more ...attribute.KeyValue) (string, trace.SpanStartOption, trace.SpanStartOption, otelmetric.MeasurementOption) {
-		attrs := append(more, attribute.String("messaging.system", "memory"), attribute.String("messaging.destination.name", t.name),
-			attribute.String("messaging.operation.name", operation), attribute.String("messaging.operation.type", operation))
-		return operation + " " + t.name, trace.WithSpanKind(kind), trace.WithAttributes(attrs...), otelmetric.WithAttributeSet(attribute.NewSet(attrs...))
-	}
-	sendName, sendKind, sendAttrs, sendSet := describe("send", trace.SpanKindProducer)
-	processName, processKind, processAttrs, processSet := describe("process", trace.SpanKindConsumer, attribute.String("messaging.consumer.group.name", group))
+	send := describeOnce("send", t.name, trace.SpanKindProducer)
+	process := describeOnce("process", t.name, trace.SpanKindConsumer, attribute.String("messaging.consumer.group.name", group))
 
 	c := t.ferryClient(bus, t.subscription(), func(ctx context.Context, m *broker.Message) error {
-		d := broker.DeliveryFrom(ctx)
 		ctx = cfg.Propagator.Extract(ctx, carrier{&m.Headers})
-		ctx, span := tracer.Start(ctx, processName, processKind, processAttrs, trace.WithLinks(trace.LinkFromContext(ctx)), trace.WithAttributes(
-			attribute.Int("ferry.attempt", d.Attempt), attribute.String("messaging.destination.partition.id", strconv.Itoa(d.Position.Partition))))
+		ctx, span := tracer.Start(ctx, process.name, append(process.start, trace.WithLinks(trace.LinkFromContext(ctx)))...)
 		defer span.End()
+		if span.IsRecording() {
+			span.SetAttributes(attribute.Int("ferry.attempt", broker.DeliveryFrom(ctx).Attempt))
+		}
 		began := time.Now()
 		t.handle(m.Body)
-		consumed.Add(ctx, 1, processSet)
-		processing.Record(ctx, time.Since(began).Seconds(), processSet)
+		consumed.Add(ctx, 1, process.add...)
+		processing.Record(ctx, time.Since(began).Seconds(), process.record...)
 		return nil
 	})
 	c.send = func(e event) {
 		m := ferryMessage(e)
-		ctx, span := tracer.Start(t.ctx, sendName, sendKind, sendAttrs)
+		ctx, span := tracer.Start(t.ctx, send.name, send.start...)
 		defer span.End()
 		cfg.Propagator.Inject(ctx, carrier{&m.Headers})
 		began := time.Now()
 		check(bus.Publish(ctx, t.name, m))
-		sending.Record(ctx, time.Since(began).Seconds(), sendSet)
-		sent.Add(ctx, 1, sendSet)
+		sending.Record(ctx, time.Since(began).Seconds(), send.record...)
+		sent.Add(ctx, 1, send.add...)
 	}
 	return c
+}
+
+type description struct {
+	name   string
+	start  []trace.SpanStartOption
+	add    []otelmetric.AddOption
+	record []otelmetric.RecordOption
+}
+
+func describeOnce(operation, topic string, kind trace.SpanKind, attrs ...attribute.KeyValue) description {
+	attrs = append(attrs, attribute.String("messaging.system", "memory"), attribute.String("messaging.destination.name", topic),
+		attribute.String("messaging.operation.name", operation), attribute.String("messaging.operation.type", operation))
+	set := otelmetric.WithAttributes(attrs...)
+	return description{
+		operation + " " + topic, []trace.SpanStartOption{trace.WithSpanKind(kind), trace.WithAttributes(attrs...)},
+		[]otelmetric.AddOption{set}, []otelmetric.RecordOption{set},
+	}
 }
 
 type carrier struct{ *broker.Headers }

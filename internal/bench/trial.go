@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"encoding/json"
@@ -25,7 +26,7 @@ const (
 type job struct {
 	Case, Broker, Contender  string
 	URL, AdminURL, Database  string
-	Messages, Runs           int
+	Messages, Keys, Runs     int
 	Scale                    float64
 	CPUProfile, AllocProfile string
 }
@@ -84,7 +85,7 @@ func runJob(interrupted context.Context, encoded string) error {
 	c := caseNamed(t.Case)
 	entrants := c.contenders(t.sys)
 	entrant := entrants[slices.IndexFunc(entrants, func(e contender) bool { return e.name == t.Contender })]
-	t.count = t.Messages
+	t.count, t.keys = t.Messages, cmp.Or(t.Keys, t.keys)
 	if entrant.vary != nil {
 		entrant.vary(t)
 	}
@@ -108,7 +109,9 @@ func runJob(interrupted context.Context, encoded string) error {
 	if t.sys.remove != nil {
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), cleanupTimeout)
 		defer cancel()
-		err = errors.Join(err, t.sys.remove(ctx, t))
+		if err := t.sys.remove(ctx, t); err != nil {
+			warnings.Warn("the run's topics were not all removed", "name", t.name, "error", err)
+		}
 	}
 	if err != nil {
 		return fmt.Errorf("%s: %w", t.Contender, err)
