@@ -19,8 +19,12 @@ const (
 	maxReadBytes   = 4 << 20
 )
 
-// longestPoll is how late a lane can notice an entry for which no bell rang.
-const longestPoll = time.Second
+// How late a lane can notice an entry for which no bell rang. On Ferry's own
+// streams one nearly always does, and these polls are most of an idle member's work.
+const (
+	longestPoll    = time.Second
+	longestOwnPoll = 4 * time.Second
+)
 
 // ackDelay gathers acknowledgements, since a script costs the server far more
 // than an entry does. A crash repeats that much more finished work.
@@ -155,6 +159,9 @@ func (l *lane) read(ctx context.Context, dst []driver.Delivery, maxBytes int) ([
 	}
 	if r.drained || r.blocked {
 		wait := min(longestPoll, lease/4)
+		if r.drained && !l.foreign {
+			wait = min(longestOwnPoll, lease/4)
+		}
 		if r.due >= 0 {
 			wait = time.Duration(min(r.due, wait.Milliseconds())) * time.Millisecond
 		}
