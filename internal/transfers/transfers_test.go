@@ -130,8 +130,6 @@ type scenario struct {
 
 func TestEveryCommittedTransferAppliesOnceAndInOrder(t *testing.T) {
 	t.Parallel()
-	// Each has four busy processes. All at once would starve the tests of other packages.
-	turns := make(chan struct{}, 2)
 	for _, s := range []scenario{
 		{name: "kafka", dialect: sqlstore.Postgres, broker: servers.Kafka, transfers: 20000, kills: 2, groupCommit: [2]int{0, 64}},
 		{name: "rabbit", dialect: sqlstore.Postgres, broker: servers.Rabbit, transfers: 20000, kills: 2, groupCommit: [2]int{0, 64}},
@@ -140,12 +138,8 @@ func TestEveryCommittedTransferAppliesOnceAndInOrder(t *testing.T) {
 		{name: "mysql", dialect: sqlstore.MySQL, broker: servers.Rabbit, transfers: 1000, kills: 1, groupCommit: [2]int{0, 64}},
 		{name: "sqlite", dialect: sqlstore.SQLite, broker: servers.NATS, transfers: 500, kills: 1, groupCommit: [2]int{0, 64}},
 	} {
-		t.Run(s.name, func(t *testing.T) {
-			t.Parallel()
-			turns <- struct{}{}
-			t.Cleanup(func() { <-turns })
-			s.run(t)
-		})
+		// One at a time: each has four busy processes and their connections, and more would starve other packages' tests.
+		t.Run(s.name, s.run)
 	}
 }
 

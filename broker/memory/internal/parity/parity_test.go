@@ -61,7 +61,8 @@ func TestSizesAreThoseOfADefaultServer(t *testing.T) {
 	for kind, model := range models {
 		t.Run(kind.Name, func(t *testing.T) {
 			t.Parallel()
-			bus, err := broker.Open(t.Context(), servers.Shared(t, kind).URL, broker.Config{Source: "parity"})
+			url := strings.Replace(servers.Shared(t, kind).URL, "sqs://", "sqs://dummy:dummy@", 1)
+			bus, err := broker.Open(t.Context(), url, broker.Config{Source: "parity"})
 			if err != nil {
 				t.Fatal(err)
 			}
