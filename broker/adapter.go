@@ -40,7 +40,7 @@ func newAdapter(system string, id groupID, h Handler, middleware []Middleware, l
 func innermost(h Handler) Handler {
 	return func(ctx context.Context, m *Message) (err error) {
 		defer recoverInto(&err)
-		if a := attemptFrom(ctx); a != nil && m != nil {
+		if a := attemptFrom(ctx); a != nil && m != nil && !a.cause.Load().equal(causeOf(m)) {
 			a.cause.Store(new(causeOf(m)))
 		}
 		return h(ctx, m)

@@ -48,8 +48,24 @@ func (p *Publication) OnOutcome(fn func(error)) {
 	}
 }
 
-func (p *Publication) into(ctx context.Context) context.Context {
-	return context.WithValue(ctx, publicationKey{}, p)
+// A publishing is a Publication, its context and room for its usual hooks in one allocation.
+type publishing struct {
+	context.Context
+	call  Publication
+	hooks [2]func(error)
+}
+
+func newPublication(parent context.Context, system string, async bool) (context.Context, *Publication) {
+	c := &publishing{Context: parent, call: Publication{System: system, Async: async}}
+	c.call.hooks = c.hooks[:0]
+	return c, &c.call
+}
+
+func (c *publishing) Value(key any) any {
+	if key == (publicationKey{}) {
+		return &c.call
+	}
+	return c.Context.Value(key)
 }
 
 // expect notes that a message is about to be queued.

@@ -33,8 +33,8 @@ func (b *Bus) Publish(ctx context.Context, topic string, msgs ...*Message) error
 	if b.chain == nil {
 		return b.publish(ctx, topic, copies)
 	}
-	p := &Publication{System: b.abilities.System}
-	err := p.truthful(b.chain.Publish(p.into(ctx), topic, copies...), len(msgs))
+	ctx, p := newPublication(ctx, b.abilities.System, false)
+	err := p.truthful(b.chain.Publish(ctx, topic, copies...), len(msgs))
 	p.end(err)
 	return err
 }
@@ -61,8 +61,8 @@ func (b *Bus) PublishAsync(ctx context.Context, topic string, m *Message, done f
 	if b.chain == nil {
 		return b.enqueue(ctx, topic, copies[0], done)
 	}
-	p := &Publication{System: b.abilities.System, Async: true}
-	if err := p.truthful(b.chain.Publish(p.into(ctx), topic, copies...), 1); err != nil {
+	ctx, p := newPublication(ctx, b.abilities.System, true)
+	if err := p.truthful(b.chain.Publish(ctx, topic, copies...), 1); err != nil {
 		p.end(err)
 		return err
 	}

@@ -51,8 +51,8 @@ func NewPublisher(next Publisher, source string, middleware ...Middleware) Publi
 		if err := stamp(source, msgs); err != nil {
 			return err
 		}
-		p := &Publication{}
-		err := chain.Publish(p.into(ctx), topic, inherit(ctx, msgs)...)
+		ctx, p := newPublication(ctx, "", false)
+		err := chain.Publish(ctx, topic, inherit(ctx, msgs)...)
 		p.end(err)
 		return err
 	})
@@ -104,7 +104,7 @@ func stamp(source string, msgs []*Message) error {
 // handled, if any. No further change reaches the caller's, which may be published again.
 func inherit(ctx context.Context, msgs []*Message) []*Message {
 	a := attemptFrom(ctx)
-	copies, pointers := make([]Message, len(msgs)), make([]*Message, len(msgs))
+	copies, pointers := roomFor(len(msgs))
 	for i, m := range msgs {
 		copies[i], pointers[i] = *m, &copies[i]
 		if a != nil {
@@ -114,6 +114,18 @@ func inherit(ctx context.Context, msgs []*Message) []*Message {
 	return pointers
 }
 
+// roomFor takes one allocation for the usual single message.
+func roomFor(n int) ([]Message, []*Message) {
+	if n != 1 {
+		return make([]Message, n), make([]*Message, n)
+	}
+	both := new(struct {
+		message [1]Message
+		pointer [1]*Message
+	})
+	return both.message[:], both.pointer[:]
+}
+
 // A cause is what a handled message passes on to those published while handling it.
 type cause struct {
 	id, correlation string
@@ -121,6 +133,10 @@ type cause struct {
 }
 
 func causeOf(m *Message) cause { return cause{m.ID, cmp.Or(m.CorrelationID, m.ID), m.Headers} }
+
+func (c *cause) equal(other cause) bool {
+	return c.id == other.id && c.correlation == other.correlation && slices.Equal(c.headers.list, other.headers.list)
+}
 
 func (c *cause) bequeath(m *Message) {
 	if m.ID != c.id { // forwarding a message does not make it its own cause

@@ -65,10 +65,12 @@ func (s *simSender) Send(ctx context.Context, records []driver.Record) []error {
 	errs := make([]error, len(records))
 	missing := map[string]bool{} // keys with a record that is not stored
 	for i, r := range records {
-		stored := false
 		if s.prefix && r.Key != "" && missing[r.Key] {
 			errs[i] = driver.ErrUnavailable
-		} else if stored, errs[i] = s.sendOne(r); !stored {
+			continue
+		}
+		stored, err := s.sendOne(r)
+		if errs[i] = err; !stored {
 			missing[r.Key] = true
 		}
 	}
