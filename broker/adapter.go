@@ -64,7 +64,7 @@ func (ad *adapter) delivery(attempt int, m *Message, position Position, key stri
 func (ad *adapter) handle(ctx context.Context, m *engine.Message) (err error) {
 	a, body := newAttempt(m.Body)
 	a.message.fill(&m.Envelope, body)
-	a.adapter, a.number, a.position, a.key = ad, m.Attempt, m.Position, m.Key
+	a.adapter, a.number, a.position, a.key = ad, int32(m.Attempt), m.Position, m.Key
 	a.original, a.parent, a.deadline, a.arrived = m, ctx, m.Deadline, causeOf(&a.message)
 	a.cause.Store(&a.arrived)
 	defer a.end()

@@ -34,7 +34,7 @@ type Delivery struct {
 // a handler it returns the zero value.
 func DeliveryFrom(ctx context.Context) Delivery {
 	if a := attemptFrom(ctx); a != nil {
-		return a.adapter.delivery(a.number, &a.message, a.position, a.key)
+		return a.adapter.delivery(int(a.number), &a.message, a.position, a.key)
 	}
 	return Delivery{}
 }
@@ -65,7 +65,6 @@ func attemptFrom(ctx context.Context) *attempt {
 // never wait on their context, so its timer is made only when asked for.
 type attempt struct {
 	adapter  *adapter
-	number   int
 	position Position
 	key      string
 	message  Message
@@ -76,9 +75,15 @@ type attempt struct {
 	parent   context.Context
 	deadline time.Time
 	mu       sync.Mutex
-	timed    context.Context
-	cancel   context.CancelFunc
+	timed    *timed
 	over     bool
+	number   int32
+}
+
+// timed is kept apart so that an attempt with a 256-byte body stays in the allocator's 768-byte class.
+type timed struct {
+	context.Context
+	cancel context.CancelFunc
 }
 
 // newAttempt gives the message a body of its own, in the same allocation if it is small.
@@ -126,19 +131,20 @@ func (a *attempt) context() context.Context {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if a.timed == nil {
-		if a.timed, a.cancel = context.WithDeadline(a.parent, a.deadline); a.over {
-			a.cancel()
+		a.timed = new(timed)
+		if a.timed.Context, a.timed.cancel = context.WithDeadline(a.parent, a.deadline); a.over {
+			a.timed.cancel()
 		}
 	}
-	return a.timed
+	return a.timed.Context
 }
 
 func (a *attempt) end() {
 	a.mu.Lock()
 	a.over, a.original = true, nil
-	cancel := a.cancel
+	timed := a.timed
 	a.mu.Unlock()
-	if cancel != nil {
-		cancel()
+	if timed != nil {
+		timed.cancel()
 	}
 }

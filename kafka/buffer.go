@@ -2,6 +2,7 @@ package kafka
 
 import (
 	"bytes"
+	"sync"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kgo"
@@ -19,7 +20,11 @@ type chunk struct {
 	records []stored
 	lengths []int32 // of each header's name and value
 	data    []byte  // each record's key, headers and value
+	lent    *[chunkBytes]byte
 }
+
+// spareData serves full chunks, whose records' overhead covers the room that they leave.
+var spareData = sync.Pool{New: func() any { return new([chunkBytes]byte) }}
 
 type stored struct {
 	offset, millis            int64
@@ -46,7 +51,13 @@ func pack(records []*kgo.Record) (chunks []chunk, size int) {
 		for ; n < len(records) && data+n*recordOverhead < chunkBytes; n++ {
 			data, headers = data+textSize(records[n])+len(records[n].Value), headers+len(records[n].Headers)
 		}
-		c := chunk{make([]stored, 0, n), make([]int32, 0, 2*headers), make([]byte, 0, data)}
+		c := chunk{records: make([]stored, 0, n), lengths: make([]int32, 0, 2*headers)}
+		if n < len(records) && data <= chunkBytes {
+			c.lent = spareData.Get().(*[chunkBytes]byte)
+			c.data = c.lent[:0]
+		} else {
+			c.data = make([]byte, 0, data)
+		}
 		for _, r := range records[:n] {
 			c.add(r)
 		}
@@ -92,4 +103,7 @@ func (c *chunk) first(d *driver.Delivery, partition int32) {
 func (c *chunk) dropFirst() {
 	r := &c.records[0]
 	c.records, c.lengths, c.data = c.records[1:], c.lengths[2*r.headers:], c.data[r.text+r.value:]
+	if len(c.records) == 0 && c.lent != nil {
+		spareData.Put(c.lent)
+	}
 }

@@ -10,7 +10,6 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"sync"
 	"sync/atomic"
 	"unicode/utf8"
 
@@ -188,88 +187,6 @@ func (s *sender) topicFor(r *driver.Record) string {
 		return s.topics[1+driver.Tier(tiers, r.Delay)]
 	}
 	return s.topics[0]
-}
-
-// produce returns the client's error for each record, or nil if all were confirmed.
-func (s *sender) produce(ctx context.Context, records []driver.Record) []error {
-	if len(records) == 0 {
-		return nil
-	}
-	native := s.convert(records)
-	var (
-		mu      sync.Mutex
-		results = make([]kgo.ProduceResult, 0, len(native))
-		done    = make(chan struct{})
-	)
-	promise := func(r *kgo.Record, err error) {
-		mu.Lock()
-		defer mu.Unlock()
-		if results = append(results, kgo.ProduceResult{Record: r, Err: err}); len(results) == len(native) {
-			close(done)
-		}
-	}
-	// A record's context ending would fail everyone's records in its partition.
-	detached := context.WithoutCancel(ctx)
-	for i := range native {
-		s.d.client.TryProduce(detached, &native[i], promise)
-	}
-	// Flushing under a finished context ends the linger without waiting for others' records.
-	finished, finish := context.WithCancel(detached)
-	finish()
-	_ = s.d.client.Flush(finished)
-
-	select {
-	case <-done:
-		if kgo.ProduceResults(results).FirstErr() == nil {
-			return nil
-		}
-	case <-ctx.Done():
-	}
-	mu.Lock()
-	defer mu.Unlock()
-	answers := make(map[*kgo.Record]error, len(results))
-	for _, result := range results {
-		answers[result.Record] = result.Err
-	}
-	errs := make([]error, len(native))
-	for i := range native {
-		var answered bool
-		if errs[i], answered = answers[&native[i]]; !answered {
-			errs[i] = ctx.Err()
-		}
-	}
-	return errs
-}
-
-// convert makes the client's records in three allocations.
-func (s *sender) convert(records []driver.Record) []kgo.Record {
-	var textSize, headerCount int
-	for i := range records {
-		textSize += len(records[i].Key)
-		headerCount += len(records[i].Headers)
-		for _, h := range records[i].Headers {
-			textSize += len(h.Value)
-		}
-	}
-	native := make([]kgo.Record, len(records))
-	headers := make([]kgo.RecordHeader, 0, headerCount)
-	text := make([]byte, 0, textSize)
-	bytesOf := func(s string) []byte {
-		text = append(text, s...)
-		return text[len(text)-len(s) : len(text) : len(text)]
-	}
-	for i := range records {
-		r, n := &records[i], &native[i]
-		n.Topic, n.Value = s.topicFor(r), r.Body
-		if r.Key != "" { // an empty key, unlike none, would be hashed
-			n.Key = bytesOf(r.Key)
-		}
-		for _, h := range r.Headers {
-			headers = append(headers, kgo.RecordHeader{Key: h.Name, Value: bytesOf(h.Value)})
-		}
-		n.Headers = headers[len(headers)-len(r.Headers) : len(headers) : len(headers)]
-	}
-	return native
 }
 
 // isolate resends, by halves, records that the broker refused for the content

@@ -15,7 +15,7 @@ import (
 )
 
 // maxMessages keeps a run that is sized by time within every broker's default limits.
-const maxMessages = 1_500_000
+const maxMessages, fewestMessages = 1_500_000, 20
 
 // A fleet runs only the servers that the current heat needs, since an idle JVM is not quite idle.
 type fleet struct {
@@ -125,6 +125,9 @@ func runHeat(ctx context.Context, o options, f *fleet, h *heat) (err error) {
 				return err
 			}
 			h.Entries[i].Samples = append(h.Entries[i].Samples, samples...)
+			if c.window > 0 && o.messages == 0 { // a server speeds up as it warms
+				jobs[i].Messages = fill(c, o, samples[0])
+			}
 		}
 	}
 	return nil
@@ -132,11 +135,11 @@ func runHeat(ctx context.Context, o options, f *fleet, h *heat) (err error) {
 
 // size finds how many messages fill the case's window. Its pilot runs also warm the server.
 func size(ctx context.Context, o options, c *benchCase, j job) (int, error) {
-	const fewest, mostGrowth = 20, 12
+	const mostGrowth = 12
 	if o.messages > 0 {
 		return o.messages, nil
 	}
-	j.Messages = max(fewest, int(float64(c.messages)*o.scale))
+	j.Messages = max(fewestMessages, int(float64(c.messages)*o.scale))
 	if c.window == 0 {
 		return j.Messages, nil
 	}
@@ -145,12 +148,17 @@ func size(ctx context.Context, o options, c *benchCase, j job) (int, error) {
 		if err != nil {
 			return 0, err
 		}
-		wanted := max(fewest, int(min(samples[0][rate]*c.window.Seconds()*o.scale, maxMessages)))
-		if wanted <= mostGrowth/2*j.Messages {
+		wanted := fill(c, o, samples[0])
+		if wanted <= 2*j.Messages {
 			return wanted, nil
 		}
-		j.Messages = min(wanted/2, mostGrowth*j.Messages)
+		j.Messages = min(wanted, mostGrowth*j.Messages)
 	}
+}
+
+// fill is how many messages take the case's window at a sample's rate.
+func fill(c *benchCase, o options, s sample) int {
+	return max(fewestMessages, int(min(s[rate]*c.window.Seconds()*o.scale, maxMessages)))
 }
 
 // spawn gives a run a process of its own, so that it inherits no heap or goroutine.
