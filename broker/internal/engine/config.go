@@ -26,7 +26,9 @@ const (
 	// handOffTimeout bounds one try at writing a copy. It is short, since a drain waits for it.
 	handOffTimeout = 10 * time.Second
 
-	maxFetch      = 512
+	// A lane asks for firstFetch deliveries at first, so that an idle one holds little memory.
+	firstFetch    = 32
+	maxFetch      = 1024
 	maxFetchBytes = 4 << 20
 )
 

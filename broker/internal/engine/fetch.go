@@ -11,15 +11,24 @@ import (
 // fetch fills the lane's window until its context ends.
 func (l *lane) fetch(ctx, settling context.Context) {
 	s := l.s
-	buffer := make([]driver.Delivery, min(l.window, maxFetch))
-	keys, sizes := make([]string, len(buffer)), make([]int, len(buffer))
-	for {
+	var (
+		buffer []driver.Delivery
+		keys   []string
+		sizes  []int
+	)
+	for want := firstFetch; ; {
 		count, bytes := l.awaitRoom(ctx)
 		if count == 0 {
 			return
 		}
+		if count = min(count, want); count > len(buffer) {
+			buffer, keys, sizes = make([]driver.Delivery, want), make([]string, want), make([]int, want)
+		}
 		n, err := l.driver.Fetch(ctx, buffer[:count], bytes)
 		batch := buffer[:n]
+		if 2*n >= want {
+			want = min(4*want, maxFetch, l.window)
+		}
 		if s.cfg.Spec.AtMostOnce && n > 0 {
 			if ackErr := l.ackFirst(settling, batch); ackErr != nil {
 				l.broke("acknowledging on", ackErr)
