@@ -39,7 +39,9 @@ func (d *depth) resize(from, to int) bool {
 // for two things that the queue lacks.
 //
 // It has no bound in bytes. When large messages overfill it, the lane is
-// revoked, and the next has a shorter queue.
+// revoked, and the next has a shorter queue. Until its handlers have finished,
+// what arrives is dropped: that wastes bandwidth, where keeping it would take
+// a whole queue of large messages.
 //
 // It can overflow. For a batch that was partly acknowledged, the client grants
 // the broker permits that the broker never spent. A full queue then stops the
@@ -66,6 +68,7 @@ type prefetch struct {
 	count, bytes int
 	// shedding drops everything, for the broker to redeliver after Close.
 	shedding bool
+	overfull bool // it sheds for want of memory
 }
 
 func newPrefetch(d *depth, budget func() int, revoke func()) *prefetch {
@@ -99,6 +102,7 @@ func (p *prefetch) received(bytes int, startsEntry bool) {
 	if budget := p.budget(); budget > 0 && p.bytes > budget && !p.shedding {
 		// A queue holds half as much again with this buffer; the rest is headroom.
 		if fits := budget / (p.bytes/p.count + 1) / 3; fits < p.size && p.depth.resize(p.size, fits) {
+			p.overfull = true
 			p.shed()
 		}
 	}
@@ -155,7 +159,7 @@ func (p *prefetch) store(m native.Message, last *entry) bool {
 			p.shed()
 		}
 	}
-	return p.entries > p.size || !p.shedding && len(p.messages) < p.size/2
+	return p.overfull || p.entries > p.size || !p.shedding && len(p.messages) < p.size/2
 }
 
 // take returns up to n messages, valid until the next call.

@@ -98,7 +98,7 @@ type system struct {
 	query string
 	raw   func(*trial) client
 	peers []contender
-	// heapBound is what the broker's page says a blocked member holds, in MiB.
+	// heapBound is what the broker's page says a blocked member holds, in MiB, where a message is half of one.
 	heapBound float64
 	// remove deletes whatever has the trial's name in its own.
 	remove func(context.Context, *trial) error
@@ -111,14 +111,14 @@ var systems = []*system{
 	}},
 	{name: "kafka", title: "Kafka", kind: servers.Kafka, query: "partitions=4", raw: openKafka, remove: removeKafka, heapBound: 128,
 		peers: []contender{{name: "watermill", role: peer, open: openWatermillKafka}}},
-	{name: "rabbit", title: "RabbitMQ", kind: servers.Rabbit, raw: openRabbit, remove: removeRabbit, heapBound: 128, peers: []contender{
+	{name: "rabbit", title: "RabbitMQ", kind: servers.Rabbit, raw: openRabbit, remove: removeRabbit, heapBound: 128 + 8*4*0.5, peers: []contender{
 		{name: "watermill", role: peer, open: openWatermillRabbit},
 		{name: "gocdk", role: peer, open: openCDKRabbit, unordered: true},
 	}},
-	{name: "nats", title: "JetStream", kind: servers.NATS, raw: openNATS, remove: removeNATS, heapBound: 65,
+	{name: "nats", title: "JetStream", kind: servers.NATS, raw: openNATS, remove: removeNATS, heapBound: 69,
 		peers: []contender{{name: "watermill", role: peer, open: openWatermillNATS}}},
 	{name: "pulsar", title: "Pulsar", kind: servers.Pulsar, raw: openPulsar, remove: removePulsar, heapBound: 128},
-	{name: "redis", title: "Redis", kind: servers.Redis, raw: openRedis, remove: removeRedis, heapBound: 64,
+	{name: "redis", title: "Redis", kind: servers.Redis, raw: openRedis, remove: removeRedis, heapBound: 64 + 9*0.5,
 		peers: []contender{{name: "watermill", role: peer, open: openWatermillRedis}}},
 	{name: "sqs", title: "SQS", kind: servers.SQS, remove: removeSQS},
 }
