@@ -5,14 +5,10 @@ import (
 	"fmt"
 	"runtime"
 	"strconv"
-	"sync/atomic"
 	"testing"
 	"time"
 
-	amqp "github.com/rabbitmq/amqp091-go"
-
 	"github.com/ferry/ferry/broker"
-	"github.com/ferry/ferry/rabbit"
 )
 
 func load(n, size int) []*broker.Message {
@@ -68,62 +64,5 @@ func BenchmarkBlockedHandlerHoldsABoundedBacklog(b *testing.B) {
 				}
 			}
 		})
-	}
-}
-
-// Ferry on its default eight shards, against the plain client on one quorum
-// queue with pipelined confirms, prefetch 1,000 and one acknowledgement per 100.
-func BenchmarkAgainstTheNativeClient(b *testing.B) {
-	const count, size = 50_000, 256
-	rate := func(work func()) float64 {
-		began := time.Now()
-		work()
-		return count / time.Since(began).Seconds()
-	}
-	for b.Loop() {
-		h := shared(b)
-		n, body := h.native(), make([]byte, size)
-		queue := n.queue(h.topic+".native", quorum())
-		nativePublish := rate(func() {
-			confirms := make([]*amqp.DeferredConfirmation, count)
-			for i := range confirms {
-				var err error
-				confirms[i], err = n.PublishWithDeferredConfirm("", queue, true, false, amqp.Publishing{
-					DeliveryMode: amqp.Persistent, Body: body, Headers: amqp.Table{"id": strconv.Itoa(i), "key": strconv.Itoa(i % 1000)},
-				})
-				if must(b, err); i >= 1000 {
-					confirms[i-1000].Wait()
-				}
-			}
-			confirms[count-1].Wait()
-		})
-		nativeConsume := rate(func() {
-			must(b, n.Qos(1000, 0, false))
-			deliveries, err := n.Consume(queue, "", false, false, false, false, nil)
-			must(b, err)
-			for i := 1; i <= count; i++ {
-				if m := <-deliveries; i%100 == 0 {
-					must(b, m.Ack(true))
-				}
-			}
-		})
-
-		defaults := func(c *rabbit.Config) { c.Shards = 0 }
-		h.group(h.driver(defaults), h.spec("g"))
-		bus, msgs := h.bus(defaults), load(count, size)
-		publish := rate(func() { bus.publish(msgs...) })
-		var handled atomic.Int64
-		done := make(chan struct{})
-		must(b, bus.try(broker.Subscription{}, func(context.Context, *broker.Message) error {
-			if handled.Add(1) == count {
-				close(done)
-			}
-			return nil
-		}))
-		consume := rate(func() { <-done })
-		b.ReportMetric(publish, "published/s")
-		b.ReportMetric(consume, "handled/s")
-		b.ReportMetric(publish/nativePublish, "publish-ratio")
-		b.ReportMetric(consume/nativeConsume, "consume-ratio")
 	}
 }
