@@ -219,7 +219,7 @@ type events struct{ l *lane }
 func (e events) BeforeConsume(m native.ConsumerMessage) {
 	l, id, key := e.l, m.ID(), keyOf(m.Message)
 	at := entryOf(id)
-	if id.BatchSize() > 1 {
+	if id.BatchSize() > 1 && !l.prefetch.outgrown() { // what is shed is never acknowledged
 		l.mu.Lock()
 		l.unacked[at]++
 		l.mu.Unlock()
