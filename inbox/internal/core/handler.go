@@ -122,6 +122,9 @@ func (a *attempt) apply(ctx context.Context, tx sqlstore.Tx) error {
 	waited := time.Since(a.began)
 	err := a.next(withTx(ctx, tx), a.message)
 	returned = true
+	if err == nil {
+		err = ctx.Err() // the transaction hears of a timeout a moment later, and could still commit
+	}
 	if err != nil {
 		ending := rollback(tx)
 		a.groups.learn(ctx, false, ending)
