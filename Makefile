@@ -8,7 +8,7 @@ ARGS    ?=
 LINT_VERSION := 2.15.0
 servers := go run ./internal/cmd/servers
 
-.PHONY: help test bench build vet lint tidy-check fetch servers servers-stop
+.PHONY: help test bench chaos interop build vet lint tidy-check fetch servers servers-stop
 
 help: ## list the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -18,6 +18,12 @@ test: ## test on real servers with the race detector [PKG=./kafka RUN=regexp SER
 
 bench: ## measure beside the native clients and the peers; see docs/performance.md [ARGS='-brokers kafka']
 	cd internal/bench && go run . $(ARGS)
+
+chaos: ## check the guarantees under faults; see docs/guarantees.md [ARGS=-h]
+	go run ./internal/cmd/chaos $(ARGS)
+
+interop: ## exchange messages with other languages' software; see docs/contracts.md [RUN=regexp ARGS=-v]
+	internal/interop/run -run '$(value RUN)' $(ARGS)
 
 build: ## compile everything without cgo
 	CGO_ENABLED=0 go build $(PKG)
