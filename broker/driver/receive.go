@@ -85,6 +85,10 @@ type Delivery struct {
 	Body       []byte
 	Position   Position
 	Receipt    Receipt
+	// Repeated hints that members have died holding the message. It is needed
+	// only where such a message can come later than a lane's first Fetch, and
+	// costs a write to the group's Notebook.
+	Repeated bool
 }
 
 // Position is a message's place in the broker, the same on every redelivery.

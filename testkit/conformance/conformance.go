@@ -100,6 +100,7 @@ func Run(t *testing.T, h Harness) {
 	if h.Open == nil {
 		t.Fatal("conformance: Harness.Open is required")
 	}
+	cases := slices.Concat(delayCases, cases, requestCases, patternCases)
 	for name := range h.Gaps {
 		if !slices.ContainsFunc(cases, func(c testCase) bool { return c.name == name }) {
 			t.Fatalf("conformance: Harness.Gaps lists %q, which is not a case", name)
