@@ -124,6 +124,9 @@ type Tenure struct {
 	AckDelay time.Duration
 	// Waiting marks a lane where delayed records wait until they are due.
 	Waiting bool
+	// Tier is the fixed delay of a Waiting lane, if it has one. A record that is
+	// still early that long after Position.Stored is sent round again.
+	Tier time.Duration
 
 	once    sync.Once
 	revoked context.Context

@@ -90,7 +90,14 @@ type Traits struct {
 	// round again if much time remains. Or it arrives at once in a lane marked
 	// Waiting, where the engine holds it; see Tier.
 	Delays bool
+	// MaxDelay, if positive, is the furthest DeliverAt that a publisher may give.
+	// Otherwise there is no ceiling if Delays is set, and TieredCeiling if not.
+	MaxDelay time.Duration
 }
+
+// TieredCeiling is the furthest DeliverAt where a message waits in rounds, each
+// of which costs every group a write.
+const TieredCeiling = 7 * 24 * time.Hour
 
 // Tier picks the longest of the ascending fixed delays that does not exceed d,
 // or the first. Records of one tier fall due in roughly the order they were sent.

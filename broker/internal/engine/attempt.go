@@ -42,13 +42,7 @@ func (s *scheduler) attempt(it *item, m *Message, now time.Time) outcome {
 			return outcome{finished: true}
 		}
 		if early := max(until(now, m.DeliverAt), until(now, m.Retry.Due)); early > 0 {
-			s.troubled(it, m)
-			if it.lane.tenure.Waiting {
-				return outcome{wait: early, leaveKey: true}
-			}
-			next := s.wait(it, m, early, true)
-			next.leaveKey = true
-			return next
+			return s.postpone(it, m, now, early)
 		}
 	}
 	if err := cfg.Handle(it.lane.ctx, m); err != nil {
@@ -133,9 +127,8 @@ func (s *scheduler) judge(it *item, m *Message, err error) outcome {
 
 // wait decides where an item spends a delay. Only one outside key order may leave.
 func (s *scheduler) wait(it *item, m *Message, delay time.Duration, mayLeave bool) outcome {
-	if private := s.cfg.Private; mayLeave && delay > LongWait && private != nil && private.Delays() && !it.trouble.inPlace && !it.lane.replay {
-		state := wire.Retry{Attempts: it.trouble.attempts, First: it.trouble.first, Due: time.Now().Add(delay), Origin: m.Position}
-		return outcome{handOff: s.toPrivate(m, state, delay)}
+	if mayLeave && delay > LongWait && s.canMove(it) {
+		return s.move(it, m, delay)
 	}
 	return outcome{wait: delay}
 }

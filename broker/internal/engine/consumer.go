@@ -17,6 +17,8 @@ type Consumer struct {
 	cfg Config
 	log *slog.Logger
 
+	warnOfHeldDelays sync.Once
+
 	mu      sync.Mutex
 	sched   *scheduler    // of the current run
 	member  driver.Member // of the current membership

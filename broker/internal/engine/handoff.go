@@ -27,10 +27,12 @@ func (s *scheduler) toDeadLetter(m Message, f wire.Failure, cause error) *handOf
 	}
 }
 
-func (s *scheduler) toPrivate(m *Message, state wire.Retry, delay time.Duration) *handOff {
+func (s *scheduler) toPrivate(m *Message, state wire.Retry) *handOff {
 	record := s.cfg.Layout.ForRetry(m.Raw, &m.Received, state)
-	record.Delay = delay
-	return &handOff{due: state.Due, write: func(ctx context.Context) error { return s.cfg.Private.PublishOne(ctx, &record) }}
+	return &handOff{due: state.Due, write: func(ctx context.Context) error {
+		record.Delay = max(time.Until(state.Due), time.Millisecond)
+		return s.cfg.Private.PublishOne(ctx, &record)
+	}}
 }
 
 // startHandOff counts as work in the lane, whose drain waits for it. The lock is held.
@@ -66,7 +68,13 @@ func (s *scheduler) runHandOff(it *item, l *lane, h *handOff) {
 		it.trouble.stuck = err
 		s.after(it, backoff.Delay(h.failures, 100*time.Millisecond, 5*time.Second), func() { s.startHandOff(it, h) })
 	default:
+		h.failures++
 		it.trouble.inPlace = true
-		s.after(it, time.Until(h.due), func() { s.makeReady(it); s.wake() })
+		// One refusal must not keep a message in the window for days.
+		if left, pause := time.Until(h.due), backoff.Delay(h.failures, LongWait, 5*time.Minute); left > pause+LongWait {
+			s.after(it, pause, func() { s.startHandOff(it, h) })
+		} else {
+			s.after(it, left, func() { s.makeReady(it); s.wake() })
+		}
 	}
 }

@@ -1,0 +1,61 @@
+package engine
+
+import (
+	"time"
+
+	"github.com/ferry/ferry/broker/internal/wire"
+)
+
+// briefWait is too short to be worth a write, however full the lane is.
+const briefWait = 100 * time.Millisecond
+
+// postpone decides where a message that came early waits until it is due. It
+// stays only while it is in no other's way; either way it leaves its key's order.
+func (s *scheduler) postpone(it *item, m *Message, now time.Time, early time.Duration) outcome {
+	s.troubled(it, m)
+	l, stay := it.lane, outcome{wait: early, leaveKey: true}
+	if l.tenure.Waiting {
+		if l.tenure.Tier <= 0 || it.Position.Stored.IsZero() {
+			return stay
+		}
+		// All of a tier's messages leave in the order they came, so none that is
+		// due soon sits behind a window of distant ones.
+		if left := it.Position.Stored.Add(l.tenure.Tier).Sub(now); left > 0 {
+			stay.wait = min(early, left)
+			return stay
+		}
+	}
+	switch {
+	case early <= briefWait, early <= LongWait && !l.crowded():
+		return stay
+	case s.canMove(it):
+		next := s.move(it, m, early)
+		next.leaveKey = true
+		return next
+	case early > LongWait && !it.trouble.inPlace && !l.replay:
+		s.consumer.warnOfHeldDelays.Do(func() {
+			s.consumer.log.Warn("ferry: delayed messages wait in this process, and a Window of them holds up the rest: " +
+				"subscribe once with Provision and without AtMostOnce, or schedule them through the outbox")
+		})
+	}
+	return stay
+}
+
+// crowded reports whether over half of the lane's window is taken.
+func (l *lane) crowded() (crowded bool) {
+	l.locked(func() {
+		crowded = 2*l.items.count > l.window || 2*l.items.bytes*len(l.s.lanes) > l.s.cfg.Spec.WindowBytes
+	})
+	return crowded
+}
+
+// canMove reports whether an item could wait in the broker.
+func (s *scheduler) canMove(it *item) bool {
+	return s.cfg.Private != nil && s.cfg.Private.Delays() && !it.trouble.inPlace && !it.lane.replay
+}
+
+// move sends an item round through the group's private way in.
+func (s *scheduler) move(it *item, m *Message, delay time.Duration) outcome {
+	state := wire.Retry{Attempts: it.trouble.attempts, First: it.trouble.first, Due: time.Now().Add(delay), Origin: m.Position}
+	return outcome{handOff: s.toPrivate(m, state)}
+}
