@@ -57,9 +57,18 @@ type sender struct {
 	topics    []string // the first, then any tiers
 	limit     int
 	compacted bool
+	described bool // the settings could be read
 }
 
 func (d *Driver) newSender(ctx context.Context, topics []string) (driver.Sender, error) {
+	s, err := d.describeSender(ctx, topics)
+	if err != nil {
+		return nil, err
+	}
+	return s, nil
+}
+
+func (d *Driver) describeSender(ctx context.Context, topics []string) (*sender, error) {
 	s := &sender{d: d, topics: topics, limit: maxBatchBytes}
 	limits := map[string]int{}
 	err := settle(ctx, func() error {
@@ -71,6 +80,7 @@ func (d *Driver) newSender(ctx context.Context, topics []string) (driver.Sender,
 				case "max.message.bytes":
 					limits[topic.Name], _ = strconv.Atoi(setting.MaybeValue())
 				case "cleanup.policy":
+					s.described = true
 					s.compacted = s.compacted || strings.Contains(setting.MaybeValue(), "compact")
 				}
 			}

@@ -34,6 +34,7 @@ type topic struct {
 	id         [16]byte
 	partitions int
 	leaderless []int32
+	leaders    map[int32]int32 // by partition
 	firstSeen  time.Time
 	err        error // why it cannot be used, such as not existing
 }
@@ -62,8 +63,9 @@ func (d *Driver) describe(ctx context.Context, names ...string) ([]topic, error)
 			continue
 		}
 		t := topic{name: *answer.Topic, id: answer.TopicID, partitions: len(answer.Partitions), err: kerr.ErrorForCode(answer.ErrorCode)}
+		t.leaders = make(map[int32]int32, t.partitions)
 		for _, p := range answer.Partitions {
-			if p.Leader < 0 {
+			if t.leaders[p.Partition] = p.Leader; p.Leader < 0 {
 				t.leaderless = append(t.leaderless, p.Partition)
 			}
 		}

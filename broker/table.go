@@ -1,0 +1,209 @@
+package broker
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"iter"
+	"sync"
+
+	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/broker/internal/replica"
+	"github.com/ferry/ferry/broker/internal/send"
+	"github.com/ferry/ferry/broker/internal/wire"
+)
+
+// TableConfig configures OpenTable. The zero value works.
+type TableConfig struct {
+	// MaxBytes bounds the copy in memory: keys, encoded values and headers, with
+	// about 200 bytes more for each key. The default is 256 MiB. A table that
+	// outgrows it stops with ErrTooLarge, rather than answer without some keys.
+	MaxBytes int
+	// WriteOnly keeps no copy, for a process that only calls Put and Delete.
+	WriteOnly bool
+}
+
+// Table is the latest value of each key in a compacted Kafka topic or a JetStream
+// key-value bucket. It keeps a whole copy in memory, which follows the broker, and
+// decodes a value for each caller. Middleware does not apply to it. It is safe
+// for concurrent use.
+type Table[T any] struct {
+	bus     *Bus
+	topic   Topic[T]
+	writes  *send.Pipeline
+	replica *replica.Replica
+
+	closeOnce sync.Once
+	closed    chan struct{}
+}
+
+// Entry is one key of a Table.
+type Entry[T any] struct {
+	Key   string
+	Value T
+	// Deleted means that the key has gone. Only Watch reports that.
+	Deleted bool
+}
+
+// OpenTable opens the table that a topic names, and starts to load it. Under
+// Provision it creates the compacted topic or the bucket. The context covers only the set-up.
+func OpenTable[T any](ctx context.Context, b *Bus, topic Topic[T], cfg TableConfig) (*Table[T], error) {
+	t := &Table[T]{bus: b, topic: topic, closed: make(chan struct{})}
+	if err := t.open(ctx, cfg); err != nil {
+		return nil, t.wrap(err)
+	}
+	go func() {
+		select {
+		case <-b.closing:
+			_ = b.Close() // only waits for the first call, whose draining handlers may need the table
+			_ = t.Close()
+		case <-t.closed:
+		}
+	}()
+	return t, nil
+}
+
+func (t *Table[T]) open(ctx context.Context, cfg TableConfig) error {
+	b := t.bus
+	tabler, ok := b.driver.(driver.Tabler)
+	switch {
+	case !ok:
+		return driver.Errorf(ErrUnsupported, "%s has no tables: use Kafka or JetStream, or subscribe and keep the values in a database", b.abilities.System)
+	case cfg.MaxBytes < 0:
+		return errors.New("TableConfig.MaxBytes cannot be negative: use 0 for the default")
+	}
+	select {
+	case <-b.closing:
+		return ErrClosed
+	default:
+	}
+	if err := wire.CheckName("topic", t.topic.Name); err != nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(ctx, subscribeTimeout)
+	defer cancel()
+	log, err := tabler.Table(ctx, driver.TopicSpec{Name: t.topic.Name, Create: b.cfg.Provision})
+	if err != nil {
+		return err
+	}
+	if cfg.WriteOnly {
+		t.replica = replica.Stopped(errors.New("it was opened WriteOnly, so it cannot be read"))
+	} else if t.replica, err = replica.Start(ctx, log, cmp.Or(cfg.MaxBytes, 256<<20), b.cfg.Logger.With("table", t.topic.Name)); err != nil {
+		return err
+	}
+	t.writes = send.New(log, b.cfg.PublishTimeout)
+	return nil
+}
+
+func (t *Table[T]) wrap(err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("ferry: table %.200q: %w", t.topic.Name, err)
+}
+
+// Put sets a key's value, with the outcomes of Publish. The key is the one
+// given, whatever Topic.Key says. To read the value back at once, call CatchUp first.
+func (t *Table[T]) Put(ctx context.Context, key string, v T) error {
+	m, err := t.topic.Encode(ctx, v)
+	if err != nil {
+		return t.wrap(err)
+	}
+	if m.Key = key; m.Body == nil { // a codec's empty value must not delete the key
+		m.Body = []byte{}
+	}
+	return t.write(ctx, m)
+}
+
+// Delete removes a key by writing a tombstone, with the outcomes of Publish.
+func (t *Table[T]) Delete(ctx context.Context, key string) error {
+	return t.write(ctx, &Message{Key: key, Type: t.topic.Type, Version: t.topic.Version})
+}
+
+func (t *Table[T]) write(ctx context.Context, m *Message) error {
+	if m.Key == "" {
+		return t.wrap(send.Invalid(errors.New("the key is empty")))
+	}
+	if err := stamp(t.bus.cfg.Source, []*Message{m}); err != nil {
+		return err
+	}
+	e := inherit(ctx, []*Message{m})[0].envelope()
+	if err := wire.Validate(&e); err != nil {
+		return t.wrap(send.Invalid(err))
+	}
+	return t.wrap(cmp.Or(t.writes.Publish(ctx, 1, func(_ int, r *driver.Record) error {
+		*r = t.bus.layout.Encode(&e)
+		return t.writes.Check(r, 0)
+	})...))
+}
+
+// CatchUp waits until the copy has every write that the broker confirmed before the call.
+func (t *Table[T]) CatchUp(ctx context.Context) error { return t.wrap(t.replica.CatchUp(ctx)) }
+
+// Err says, without I/O, why the table has not loaded, is not following the
+// broker or has stopped. It suits a readiness check.
+func (t *Table[T]) Err() error { return t.wrap(t.replica.Err()) }
+
+// Get returns a key's value and whether it has one. It waits until the table has
+// first caught up, and after that never for the broker: in an outage it answers
+// with what it last knew. A value that cannot be decoded fails only its own key.
+func (t *Table[T]) Get(ctx context.Context, key string) (v T, found bool, err error) {
+	row, err := t.replica.Get(ctx, key)
+	if row == nil {
+		return v, false, t.wrap(err)
+	}
+	v, err = t.decode(ctx, key, row)
+	return v, true, err
+}
+
+// All yields the entries as they were at one moment, in the order of their keys.
+// It waits as Get does. An error beside a Key concerns that value alone; any other is the last.
+func (t *Table[T]) All(ctx context.Context) iter.Seq2[Entry[T], error] {
+	return t.entries(ctx, t.replica.Each)
+}
+
+// Watch yields what All would, and then each change, until the context ends or the
+// table stops, which is the last error. It never holds the table up: a watcher
+// that falls behind gets only the latest state of each key.
+func (t *Table[T]) Watch(ctx context.Context) iter.Seq2[Entry[T], error] {
+	return t.entries(ctx, t.replica.Watch)
+}
+
+func (t *Table[T]) entries(ctx context.Context, source func(context.Context, replica.Visitor) error) iter.Seq2[Entry[T], error] {
+	return func(yield func(Entry[T], error) bool) {
+		err := source(ctx, func(key string, row *replica.Row) bool {
+			if row == nil {
+				return yield(Entry[T]{Key: key, Deleted: true}, nil)
+			}
+			v, err := t.decode(ctx, key, row)
+			return yield(Entry[T]{Key: key, Value: v}, err)
+		})
+		if err != nil {
+			yield(Entry[T]{}, t.wrap(err))
+		}
+	}
+}
+
+func (t *Table[T]) decode(ctx context.Context, key string, row *replica.Row) (T, error) {
+	var r wire.Received
+	t.bus.layout.Decode(t.topic.Name, &driver.Delivery{Key: key, Headers: row.Headers, Body: row.Body, Position: row.Position}, &r)
+	v, err := t.topic.Decode(ctx, messageOf(&r.Envelope))
+	if err != nil {
+		err = t.wrap(fmt.Errorf("key %.100q: %w", key, err))
+	}
+	return v, err
+}
+
+// Close stops following the broker and frees the copy. Closing the bus closes
+// its tables, once its handlers have drained. It is harmless twice.
+func (t *Table[T]) Close() (err error) {
+	t.closeOnce.Do(func() {
+		close(t.closed)
+		t.replica.Stop(ErrClosed)
+		ctx, cancel := context.WithTimeout(context.Background(), t.bus.cfg.DrainTimeout)
+		defer cancel()
+		err = t.wrap(t.writes.Close(ctx))
+	})
+	return err
+}
