@@ -134,6 +134,7 @@ func tableBound(c tableCase) {
 		c.must(table.Put(c.ctx, key, value))
 	}
 	c.must(table.Delete(c.ctx, "a"))
+	c.must(table.CatchUp(c.ctx)) // keys have no order among them
 	c.must(table.Put(c.ctx, "c", value))
 	c.must(table.CatchUp(c.ctx))
 	c.must(table.Put(c.ctx, "d", value))
