@@ -72,7 +72,7 @@ func (d *Driver) Group(ctx context.Context, spec driver.GroupSpec) (driver.Group
 }
 
 // topology returns the topics to read, the subscription's own first. An ordered
-// group makes no tiers, but reads any that it had while it was unordered.
+// group has tiers too, for messages that are not yet due.
 func (g *group) topology(ctx context.Context) ([]topic, error) {
 	d, spec := g.d, g.spec
 	main, err := d.require(ctx, spec.Topic, spec.Create, d.cfg.Topics.shape(spec.Inspect))
@@ -81,7 +81,7 @@ func (g *group) topology(ctx context.Context) ([]topic, error) {
 	}
 	if spec.Create {
 		needed := g.private[:1]
-		if spec.Unordered && !spec.AtMostOnce {
+		if !spec.AtMostOnce {
 			needed = g.private
 		}
 		if _, err := d.provide(ctx, needed, true, d.cfg.Topics.copyShape(max(privateRetention, d.cfg.Topics.Retention))); err != nil {

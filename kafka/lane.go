@@ -33,11 +33,16 @@ type lane struct {
 }
 
 func newLane(m *member, p partition, c checkpoint) *lane {
+	var tier time.Duration
+	if i := slices.Index(m.g.private, p.topic); i > 0 {
+		tier = tiers[i-1]
+	}
 	return &lane{
 		m: m, partition: p, selector: map[string][]int32{p.topic: {p.index}},
 		tenure: driver.Tenure{
 			Name:    fmt.Sprintf("%s/%d", p.topic, p.index),
-			Waiting: slices.Index(m.g.private, p.topic) > 0,
+			Waiting: tier > 0,
+			Tier:    tier,
 		},
 		wake: make(chan struct{}, 1), closed: make(chan struct{}),
 		expected: c.offset, resumedAt: time.Now(),

@@ -8,7 +8,7 @@ import (
 	"time"
 )
 
-// tiers are the fixed delays of an unordered group's waiting topics. With one
+// tiers are the fixed delays of a group's waiting topics. With one
 // topic for all delays, a window full of long waits would hold up the short ones.
 var (
 	tiers     = []time.Duration{5 * time.Second, time.Minute, 15 * time.Minute}

@@ -219,12 +219,12 @@ func TestDelayedRecordsGoToTheirTier(t *testing.T) {
 	_, err := d.Private(c.ctx, spec)
 	mentions(t, err, c.topic+".g.ferry1.redrive")
 
-	spec.Create = true
+	spec.Create, spec.AtMostOnce = true, true
 	c.group(d, spec)
 	if s, err := d.Private(c.ctx, spec); err != nil || s.Traits().Delays {
-		t.Fatalf("an ordered group has tiers, or %v", err)
+		t.Fatalf("a group that never sends a message round has tiers, or %v", err)
 	}
-	spec.Unordered = true
+	spec.AtMostOnce = false
 	c.group(d, spec)
 	s, err := d.Private(c.ctx, spec)
 	check(t, err)
