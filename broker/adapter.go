@@ -15,17 +15,28 @@ type adapter struct {
 	id        groupID
 	ordered   bool
 	handler   Handler
+	batches   BatchHandler // in place of the handler
 	observers []func(context.Context, Event)
 	log       *slog.Logger
 }
 
-func newAdapter(system string, id groupID, h Handler, middleware []Middleware, log *slog.Logger) *adapter {
-	ad := &adapter{system: system, id: id, handler: h, log: log}
+// work is what a subscription does: a handler, or batches of it.
+type work struct {
+	handler Handler
+	batches BatchHandler
+	batch   Batch
+}
+
+func newAdapter(system string, id groupID, w work, middleware []Middleware, log *slog.Logger) *adapter {
+	ad := &adapter{system: system, id: id, handler: w.handler, log: log}
+	if w.batches != nil {
+		ad.batches = chainBatches(w.batches, middleware)
+	}
 	wrapped := false
 	for _, mw := range slices.Backward(middleware) {
-		if mw.Handle != nil {
+		if mw.Handle != nil && w.batches == nil {
 			if !wrapped {
-				ad.handler, wrapped = innermost(h), true
+				ad.handler, wrapped = innermost(w.handler), true
 			}
 			ad.handler = mw.Handle(ad.handler)
 		}
@@ -40,10 +51,14 @@ func newAdapter(system string, id groupID, h Handler, middleware []Middleware, l
 func innermost(h Handler) Handler {
 	return func(ctx context.Context, m *Message) (err error) {
 		defer recoverInto(&err)
-		if a := attemptFrom(ctx); a != nil && m != nil && !a.cause.Load().equal(causeOf(m)) {
-			a.cause.Store(new(causeOf(m)))
-		}
+		noteCause(ctx, m)
 		return h(ctx, m)
+	}
+}
+
+func noteCause(ctx context.Context, m *Message) {
+	if a := attemptFrom(ctx); a != nil && m != nil && !a.cause.Load().equal(causeOf(m)) {
+		a.cause.Store(new(causeOf(m)))
 	}
 }
 
@@ -61,12 +76,17 @@ func (ad *adapter) delivery(attempt int, m *Message, position Position, key stri
 	return d
 }
 
-func (ad *adapter) handle(ctx context.Context, m *engine.Message) (err error) {
+func (ad *adapter) begin(ctx context.Context, m *engine.Message) *attempt {
 	a, body := newAttempt(m.Body)
 	a.message.fill(&m.Envelope, body)
 	a.adapter, a.number, a.position, a.key = ad, int32(m.Attempt), m.Position, m.Key
 	a.original, a.parent, a.deadline, a.arrived = m, ctx, m.Deadline, causeOf(&a.message)
 	a.cause.Store(&a.arrived)
+	return a
+}
+
+func (ad *adapter) handle(ctx context.Context, m *engine.Message) (err error) {
+	a := ad.begin(ctx, m)
 	defer a.end()
 	defer recoverInto(&err)
 	if err = ad.handler(a, &a.message); err != nil {

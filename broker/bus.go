@@ -59,8 +59,7 @@ type Bus struct {
 	topics    *send.Topics
 	chain     Publisher // the publish middleware, or nil without any
 
-	closeOnce sync.Once
-	closing   chan struct{}
+	closing, done chan struct{}
 
 	mu        sync.Mutex
 	consumers map[groupID]*Consumer // nil while one is being set up
@@ -82,7 +81,7 @@ func New(d driver.Driver, cfg Config) (*Bus, error) {
 	}
 	b := &Bus{
 		cfg: cfg, driver: d, abilities: d.Abilities(), topics: send.NewTopics(d, cfg.PublishTimeout),
-		closing: make(chan struct{}), consumers: map[groupID]*Consumer{},
+		closing: make(chan struct{}), done: make(chan struct{}), consumers: map[groupID]*Consumer{},
 	}
 	b.layout = wire.NewLayout(b.abilities.Binding)
 	b.chain = wrapPublisher(PublisherFunc(b.afterMiddleware), cfg.Middleware)
@@ -171,19 +170,19 @@ func (b *Bus) Health(ctx context.Context) error {
 
 // Close drains the subscriptions, flushes what was published asynchronously and
 // disconnects, all within DrainTimeout. Later calls wait for the first and return nil.
-func (b *Bus) Close() (err error) {
-	b.closeOnce.Do(func() { err = b.close() })
-	return err
-}
-
-func (b *Bus) close() error {
+func (b *Bus) Close() error {
+	b.mu.Lock()
+	consumers, again := b.subscribed(), b.closed
+	b.closed = true
+	b.mu.Unlock()
+	if again {
+		<-b.done
+		return nil
+	}
+	defer close(b.done)
+	close(b.closing)
 	ctx, cancel := context.WithTimeout(context.Background(), b.cfg.DrainTimeout)
 	defer cancel()
-	b.mu.Lock()
-	b.closed = true
-	consumers := b.subscribed()
-	b.mu.Unlock()
-	close(b.closing)
 
 	var errs []error
 	for _, c := range consumers {

@@ -16,6 +16,9 @@ import (
 // subscribeTimeout bounds set-up, which may create several topics.
 const subscribeTimeout = time.Minute
 
+// dock is shared by every bus, since any of their messages can be what kills the process.
+var dock = engine.NewDock()
+
 // Consumer is a subscription on a bus.
 type Consumer struct {
 	bus     *Bus
@@ -55,17 +58,23 @@ func (id groupID) wrap(err error) error {
 // exists and misses nothing published afterwards. Messages are handled while Run
 // runs; Subscribe works before or during it. The context covers only the set-up.
 func (b *Bus) Subscribe(ctx context.Context, s Subscription, h Handler) (*Consumer, error) {
-	id := groupID{s.Topic, s.Group}
 	if h == nil {
-		return nil, id.wrap(errors.New("the handler is nil"))
+		return nil, groupID{s.Topic, s.Group}.wrap(errNilHandler)
 	}
+	return b.subscribe(ctx, &s, work{handler: h})
+}
+
+var errNilHandler = errors.New("the handler is nil")
+
+func (b *Bus) subscribe(ctx context.Context, s *Subscription, w work) (*Consumer, error) {
+	id := groupID{s.Topic, s.Group}
 	if err := b.reserve(id); err != nil {
 		return nil, id.wrap(err)
 	}
 	c := &Consumer{bus: b, id: id, retired: make(chan struct{})}
 	ctx, cancel := context.WithTimeout(ctx, subscribeTimeout)
 	defer cancel()
-	err := c.setUp(ctx, &s, h)
+	err := c.setUp(ctx, s, w)
 
 	b.mu.Lock()
 	if err == nil && b.closed {
@@ -97,18 +106,21 @@ func (b *Bus) reserve(id groupID) error {
 	return nil
 }
 
-func (c *Consumer) setUp(ctx context.Context, s *Subscription, h Handler) error {
+func (c *Consumer) setUp(ctx context.Context, s *Subscription, w work) error {
 	b := c.bus
 	spec, err := b.spec(s)
 	if err != nil {
 		return err
+	}
+	if s.Window == 0 { // one batch fills while another runs
+		spec.Window = max(spec.Window, 2*w.batch.Size)
 	}
 	middleware := slices.Concat(b.cfg.Middleware, s.Middleware)
 	policy, err := b.policy(s, middleware)
 	if err != nil {
 		return err
 	}
-	spec.Hold = policy.hold(spec.Timeout)
+	spec.Hold = policy.hold(spec.Timeout) + w.batch.Wait
 	// A reader that comes first would make an ordinary topic, which may drop dead letters.
 	if spec.Create && len(spec.Options) == 0 && wire.IsDeadLetterTopic(spec.Topic) {
 		if _, err := b.topics.Open(ctx, driver.TopicSpec{Name: spec.Topic, Create: true, DeadLetters: true}); err != nil {
@@ -127,11 +139,18 @@ func (c *Consumer) setUp(ctx context.Context, s *Subscription, h Handler) error 
 	if c.private, err = b.openPrivate(ctx, spec); err != nil {
 		return err
 	}
-	ad := newAdapter(b.abilities.System, c.id, h, middleware, spec.Logger)
+	ad := newAdapter(b.abilities.System, c.id, w, middleware, spec.Logger)
 	cfg := engine.Config{
 		Spec: spec, Group: c.group, Layout: b.layout, Keyed: !s.Unordered, Private: c.private,
 		MaxAttempts: policy.MaxAttempts, Backoff: policy.Backoff, Retryable: policy.Retryable,
 		Exhausted: engine.Action(policy.Exhausted), Handle: ad.handle, DeadLetter: deadLetter,
+		MaxCrashes: policy.MaxCrashes, Dock: dock, Rate: policy.Rate, Burst: max(policy.Burst, 1), Breaker: engine.Breaker(policy.Breaker),
+	}
+	if b.abilities.Local { // it may run on virtual time, which a channel from outside would stop
+		cfg.Dock = engine.NewDock()
+	}
+	if w.batches != nil {
+		cfg.Handle, cfg.Batch = ad.handleAlone, engine.Batch{Size: w.batch.Size, Wait: w.batch.Wait, Handle: ad.handleBatch}
 	}
 	ad.ordered, cfg.Beside = cfg.Keyed, Member{s.Topic, s.Group, spec.Logger, c}.beside(middleware)
 	if len(ad.observers) > 0 {
@@ -244,5 +263,10 @@ func (c *Consumer) release(ctx context.Context) {
 	delete(c.bus.consumers, c.id)
 }
 
-// Resume ends a pause that ActionPause began. The message that caused it gets fresh attempts.
+// Pause starts no more handlers until Resume; running ones finish. The member keeps
+// its shards and what it has fetched, and its health is unaffected.
+func (c *Consumer) Pause() { c.engine.Pause() }
+
+// Resume ends a pause, whether Pause or ActionPause began it. A message that
+// caused one gets fresh attempts.
 func (c *Consumer) Resume() { c.engine.Resume() }

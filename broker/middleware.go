@@ -36,6 +36,8 @@ type Middleware struct {
 	Publish func(Publisher) Publisher
 	// Handle runs for each attempt.
 	Handle func(Handler) Handler
+	// HandleBatch takes Handle's place under SubscribeBatch. EachInBatch makes one.
+	HandleBatch func(BatchHandler) BatchHandler
 	// Policy runs once, in Subscribe. Later ones, and so the subscription's, win.
 	Policy func(*Policy)
 	// Observe hears what the engine did with a message other than acknowledge
@@ -63,8 +65,32 @@ type Policy struct {
 	// Park, if set, stores dead letters in place of that topic. It gets the
 	// message as it arrived, and is called again until it returns nil.
 	Park func(ctx context.Context, m *Message, f Failure) error
+	// MaxCrashes is how often a message may kill the process while it runs alone,
+	// before it has failed for good. The default is 3, and the most 15. Zero turns
+	// this off, and with it the group's note in the broker.
+	MaxCrashes int
+	// Rate, if positive, is how many attempts this member starts a second. After
+	// a lull, Burst may start at once; the default is 1.
+	Rate  float64
+	Burst int
+	// Breaker is off by default. middleware.Breaker turns it on.
+	Breaker Breaker
 
 	refusal error
+}
+
+// Breaker stops a subscription while every message is failing, so that an outage
+// spends no attempts. Errors marked Permanent, Discard or Defer do not count.
+type Breaker struct {
+	// Failures is how many different messages must fail, with no success between,
+	// to open it. Two are enough when one of them is at its last attempt.
+	Failures int
+	// Cooldown is the wait before each probe, an attempt at one message. A probe
+	// that succeeds closes the breaker.
+	Cooldown time.Duration
+	// MaxOpen is how long it stays open before a failed probe has failed for good,
+	// and then the next. It frees a key that has only bad messages at its head.
+	MaxOpen time.Duration
 }
 
 // Refuse makes Subscribe fail, for a middleware that cannot work as configured.

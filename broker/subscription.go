@@ -5,11 +5,13 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"math"
 	"slices"
 	"time"
 
 	"github.com/ferry/ferry/broker/driver"
 	"github.com/ferry/ferry/broker/internal/backoff"
+	"github.com/ferry/ferry/broker/internal/engine"
 	"github.com/ferry/ferry/broker/internal/verdict"
 	"github.com/ferry/ferry/broker/internal/wire"
 )
@@ -111,7 +113,7 @@ func defaultBackoff(attempt int) time.Duration {
 
 // policy lets the middleware set a subscription's policy, and validates it.
 func (b *Bus) policy(s *Subscription, middleware []Middleware) (Policy, error) {
-	defaults := Policy{MaxAttempts: 5, Backoff: defaultBackoff, DeadLetterTopic: wire.DeadLetterTopic(s.Topic, s.Group)}
+	defaults := Policy{MaxAttempts: 5, MaxCrashes: 3, Backoff: defaultBackoff, DeadLetterTopic: wire.DeadLetterTopic(s.Topic, s.Group)}
 	if s.AtMostOnce {
 		defaults.MaxAttempts, defaults.Exhausted = 1, ActionDiscard
 	}
@@ -125,9 +127,9 @@ func (b *Bus) policy(s *Subscription, middleware []Middleware) (Policy, error) {
 	if p.DeadLetterTopic == "" || p.DeadLetterTopic == s.Topic { // a reader of shared dead letters must not feed itself
 		p.DeadLetterTopic = defaults.DeadLetterTopic
 	}
-	switch {
-	case p.refusal != nil:
-		return p, p.refusal
+	switch err := cmp.Or(p.refusal, p.checkLimits(s)); {
+	case err != nil:
+		return p, err
 	case p.MaxAttempts < 1:
 		return p, fmt.Errorf("its MaxAttempts is %d: use 1 or more", p.MaxAttempts)
 	case p.Exhausted > ActionPause:
@@ -138,6 +140,21 @@ func (b *Bus) policy(s *Subscription, middleware []Middleware) (Policy, error) {
 		return p, driver.Errorf(ErrUnsupported, "%s keeps no dead letters in this mode: let the policy discard them", b.abilities.System)
 	}
 	return p, wire.CheckName("dead-letter topic", p.DeadLetterTopic)
+}
+
+func (p *Policy) checkLimits(s *Subscription) error {
+	switch b := p.Breaker; {
+	case p.MaxCrashes < 0 || p.MaxCrashes > engine.MaxCrashes:
+		return fmt.Errorf("its MaxCrashes is %d: use 1 to %d, or 0 for no protection", p.MaxCrashes, engine.MaxCrashes)
+	case p.Rate < 0 || math.IsNaN(p.Rate) || math.IsInf(p.Rate, 0) || p.Burst < 0:
+		return errors.New("its Rate must be finite, and neither it nor Burst negative: use 0 for no limit")
+	case b == Breaker{}:
+	case b.Failures < 2 || b.Cooldown <= 0 || b.MaxOpen <= 0:
+		return errors.New("its Breaker needs 2 or more Failures, and a positive Cooldown and MaxOpen")
+	case s.AtMostOnce:
+		return driver.Errorf(ErrUnsupported, "a breaker runs failed messages again, which AtMostOnce forbids: remove one of them")
+	}
+	return nil
 }
 
 // guard makes a policy's functions fall back on the defaults if they are nil or panic.

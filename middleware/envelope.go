@@ -31,6 +31,14 @@ func Envelope(layout Layout) broker.Middleware {
 	if layout != nil {
 		invalid = layout.check()
 	}
+	handle := func(next broker.Handler) broker.Handler {
+		return func(ctx context.Context, m *broker.Message) error {
+			if err := open(layout, m); err != nil {
+				return err
+			}
+			return next(ctx, m)
+		}
+	}
 	return broker.Middleware{
 		Policy: func(p *broker.Policy) { p.Refuse(invalid) },
 		Publish: func(next broker.Publisher) broker.Publisher {
@@ -50,14 +58,7 @@ func Envelope(layout Layout) broker.Middleware {
 				return next.Publish(ctx, topic, wrapped...)
 			})
 		},
-		Handle: func(next broker.Handler) broker.Handler {
-			return func(ctx context.Context, m *broker.Message) error {
-				if err := open(layout, m); err != nil {
-					return err
-				}
-				return next(ctx, m)
-			}
-		},
+		Handle: handle, HandleBatch: broker.EachInBatch(handle),
 	}
 }
 

@@ -70,15 +70,16 @@ const (
 // Envelope, which finds the ID.
 func Idempotent(cfg IdempotentConfig) broker.Middleware {
 	cfg.TTL, cfg.Logger = cmp.Or(cfg.TTL, 24*time.Hour), cmp.Or(cfg.Logger, slog.Default())
+	handle := func(next broker.Handler) broker.Handler {
+		return func(ctx context.Context, m *broker.Message) error { return cfg.handle(ctx, m, next) }
+	}
 	return broker.Middleware{
 		Policy: func(p *broker.Policy) {
 			if cfg.Store == nil || cfg.TTL < 0 {
 				p.Refuse(errors.New("middleware.IdempotentConfig needs a Store, such as NewMemoryStore, and a TTL that is not negative"))
 			}
 		},
-		Handle: func(next broker.Handler) broker.Handler {
-			return func(ctx context.Context, m *broker.Message) error { return cfg.handle(ctx, m, next) }
-		},
+		Handle: handle, HandleBatch: broker.EachInBatch(handle),
 	}
 }
 

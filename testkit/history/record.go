@@ -17,7 +17,7 @@ import (
 // Process of their own.
 func Middleware(process string, record func(Event)) broker.Middleware {
 	r := &recorder{process: process, record: record}
-	return broker.Middleware{Publish: r.publish, Handle: r.handle, Observe: r.observe, Run: r.run}
+	return broker.Middleware{Publish: r.publish, Handle: r.handle, HandleBatch: broker.EachInBatch(r.handle), Observe: r.observe, Run: r.run}
 }
 
 type recorder struct {

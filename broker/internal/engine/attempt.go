@@ -5,50 +5,74 @@ import (
 	"log/slog"
 	"time"
 
+	"github.com/ferry/ferry/broker/driver"
 	"github.com/ferry/ferry/broker/internal/verdict"
 	"github.com/ferry/ferry/broker/internal/wire"
 )
 
 // An outcome is what the scheduler does next with an item. The zero value runs it again.
 type outcome struct {
-	finished bool
-	release  bool // leave it for the lane's next owner
-	wait     time.Duration
-	handOff  *handOff
-	pause    bool
-	resumes  int  // how many there had been when the pause began
-	leaveKey bool // it is outside key order from now on
+	finished  bool
+	succeeded bool
+	skipped   bool // no handler ran
+	first     bool // run it again ahead of the rest
+	failure   *failure
+	release   bool // leave it for the lane's next owner
+	wait      time.Duration
+	handOff   *handOff
+	pause     bool
+	resumes   int  // how many there had been when the pause began
+	leaveKey  bool // it is outside key order from now on
 }
 
-// attempt reads an item and, if it is due, runs the handler. No lock is held,
-// but the item's delivery and attempts belong to this worker.
-func (s *scheduler) attempt(it *item, m *Message, now time.Time) outcome {
-	cfg := s.cfg
-	cfg.Layout.Decode(cfg.Spec.Topic, &it.Delivery, &m.Received)
-	m.Raw, m.Position, m.Attempt, m.Deadline = &it.Delivery, it.Position, m.Retry.Attempts+1, now.Add(cfg.Spec.Timeout)
-	m.lane = it.lane
-	if !m.Retry.Due.IsZero() {
+// attempt runs the handler if an item is due. No lock is held, but the item's
+// delivery and attempts belong to this worker.
+func (s *scheduler) attempt(it *item, m *Message, now time.Time) (next outcome) {
+	switch {
+	case !s.prepare(it, m, now, &next):
+		return next
+	case it.suspect:
+		return s.try(it, m)
+	}
+	if err := s.cfg.Handle(it.lane.ctx, m); err != nil {
+		return s.judge(it, m, err)
+	}
+	return outcome{finished: true, succeeded: true}
+}
+
+func (s *scheduler) decode(d *driver.Delivery, m *Message) {
+	s.cfg.Layout.Decode(s.cfg.Spec.Topic, d, &m.Received)
+	if m.Raw, m.Position = d, d.Position; !m.Retry.Due.IsZero() {
 		m.Position = m.Retry.Origin
 	}
+}
+
+// prepare reads an item and reports whether it is due. If not, it says what to do instead.
+func (s *scheduler) prepare(it *item, m *Message, now time.Time, instead *outcome) bool {
+	cfg := s.cfg
+	s.decode(&it.Delivery, m)
+	m.Attempt, m.Deadline, m.lane = m.Retry.Attempts+1, now.Add(cfg.Spec.Timeout), it.lane
 	if it.trouble != nil {
 		m.Attempt = it.trouble.attempts + 1
 	}
-	if !wire.Matches(cfg.Spec.Filter, m.Route) {
-		return outcome{finished: true}
+	if s.breaker != nil && m.Attempt > 1 {
+		s.refund(it, m)
 	}
-	if !cfg.Spec.Inspect { // a reader of dead letters sees them all, at once
-		if !m.ExpiresAt.IsZero() && !now.Before(m.ExpiresAt) && !isDeadLetter(m) {
-			s.report(&Event{Step: Expired, Message: m})
-			return outcome{finished: true}
-		}
-		if early := max(until(now, m.DeliverAt), until(now, m.Retry.Due)); early > 0 {
-			return s.postpone(it, m, now, early)
-		}
+	switch early := max(until(now, m.DeliverAt), until(now, m.Retry.Due)); {
+	case !wire.Matches(cfg.Spec.Filter, m.Route):
+		instead.finished = true
+	case cfg.Spec.Inspect: // a reader of dead letters sees them all, at once
+		return true
+	case !m.ExpiresAt.IsZero() && !now.Before(m.ExpiresAt) && !isDeadLetter(m):
+		s.report(&Event{Step: Expired, Message: m})
+		instead.finished = true
+	case early > 0:
+		*instead = s.postpone(it, m, now, early)
+	default:
+		return true
 	}
-	if err := cfg.Handle(it.lane.ctx, m); err != nil {
-		return s.judge(it, m, err)
-	}
-	return outcome{finished: true}
+	instead.skipped = true
+	return false
 }
 
 // isDeadLetter tells a letter, which waits for its reader however old it is.
@@ -74,11 +98,23 @@ func (s *scheduler) troubled(it *item, m *Message) *trouble {
 	return it.trouble
 }
 
-// judge is the retry state machine.
+// judge decides what follows a handler's result.
 func (s *scheduler) judge(it *item, m *Message, err error) outcome {
-	if it.lane.ctx.Err() != nil || it.lane.tenure.Err() != nil { // we cancelled the handler, so this is not the message's failure
+	switch {
+	case err == nil:
+		return outcome{finished: true, succeeded: true}
+	case it.lane.cancelled(): // so this is not the message's failure
 		return outcome{release: true}
 	}
+	next := s.fail(it, m, err)
+	if !next.finished {
+		next.failure = &failure{m.ID, m.Key, it.trouble.attempts, err}
+	}
+	return next
+}
+
+// fail is the retry state machine.
+func (s *scheduler) fail(it *item, m *Message, err error) outcome {
 	cfg := s.cfg
 	// The handler may have changed the headers, which it was lent.
 	cfg.Layout.Decode(cfg.Spec.Topic, &it.Delivery, &m.Received)
@@ -95,11 +131,18 @@ func (s *scheduler) judge(it *item, m *Message, err error) outcome {
 		s.report(&Event{Step: Deferred, Message: m, Err: err, Delay: delay})
 		return s.wait(it, m, delay, cfg.Spec.Unordered)
 	}
-	now := time.Now()
-	if t.attempts++; t.first.IsZero() {
+	now, cost := time.Now(), allAttempts
+	if v.Kind != verdict.Permanent {
+		cost = s.charge(it, m, err)
+	}
+	if t.first.IsZero() {
 		t.first = now
 	}
-	if v.Kind != verdict.Permanent && t.attempts < cfg.MaxAttempts {
+	if cost == noAttempt {
+		s.report(&Event{Step: Deferred, Message: m, Err: err, Delay: v.Delay})
+		return outcome{wait: v.Delay}
+	}
+	if t.attempts++; cost == oneAttempt && t.attempts < cfg.MaxAttempts {
 		if v.Kind == verdict.Retry {
 			v.Delay = cfg.Backoff(t.attempts)
 		}

@@ -45,7 +45,7 @@ const (
 	Pause
 )
 
-// Config describes a consumer. Only Private, Retryable, Observe and Beside are optional.
+// Config describes a consumer. Private, Retryable, Observe, Beside and the limits are optional.
 type Config struct {
 	Spec   driver.GroupSpec
 	Group  driver.Group
@@ -59,6 +59,14 @@ type Config struct {
 	Backoff     func(attempt int) time.Duration
 	Retryable   func(error) bool
 	Exhausted   Action
+	// MaxCrashes, if positive, is how often a message may kill the process while it holds the Dock.
+	MaxCrashes int
+	Dock       Dock
+	// Rate, if positive, limits attempts a second, after a Burst of at least 1.
+	Rate    float64
+	Burst   int
+	Breaker Breaker
+	Batch   Batch
 
 	// Handle makes one attempt. It does not panic, applies the Deadline itself,
 	// and keeps no reference to the Message.

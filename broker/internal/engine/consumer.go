@@ -14,27 +14,30 @@ import (
 
 // Consumer is one member of a group, across its runs and memberships.
 type Consumer struct {
-	cfg Config
-	log *slog.Logger
+	cfg   Config
+	log   *slog.Logger
+	notes *notebook // nil without crash-loop protection
 
 	warnOfHeldDelays sync.Once
 
-	mu      sync.Mutex
-	sched   *scheduler    // of the current run
-	member  driver.Member // of the current membership
-	problem error         // why there is no membership
+	mu         sync.Mutex
+	sched      *scheduler    // of the current run
+	member     driver.Member // of the current membership
+	problem    error         // why there is no membership
+	held       bool
+	rebalances int64
 }
 
 // New makes a consumer. The caller keeps, and later closes, the Group and Private.
 func New(cfg Config) *Consumer {
-	return &Consumer{cfg: cfg, log: cfg.Spec.Logger}
+	return &Consumer{cfg: cfg, log: cfg.Spec.Logger, notes: newNotebook(&cfg)}
 }
 
 // Run consumes until the context ends, then drains, within Spec.Drain. It
 // returns nil if everything finished was acknowledged. Calls must not overlap.
 func (c *Consumer) Run(ctx context.Context) error {
 	s := newScheduler(context.WithoutCancel(ctx), c)
-	c.update(func() { c.sched = s })
+	c.update(func() { c.sched, s.held = s, c.held })
 	defer c.update(func() { c.sched, c.problem = nil, nil })
 	defer s.stop()
 
@@ -108,6 +111,9 @@ func serve(ctx context.Context, s *scheduler, member driver.Member) (drainErr, c
 		l := newLane(s, accepted, fail)
 		lanes.Go(func() {
 			err := l.run(alive)
+			if ctx.Err() == nil {
+				s.consumer.update(func() { s.consumer.rebalances++ })
+			}
 			switch {
 			case err == nil:
 			case ctx.Err() == nil:
@@ -164,12 +170,21 @@ func (c *Consumer) Health() error {
 	return errors.Join(problem, s.health())
 }
 
-// Resume ends a pause, and gives the messages that caused it fresh attempts.
+// Pause starts no more handlers or fetches, in this run or a later one, until Resume.
+func (c *Consumer) Pause() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.held = true; c.sched != nil {
+		c.sched.hold(true)
+	}
+}
+
+// Resume ends any pause, and gives the messages that caused one fresh attempts.
 func (c *Consumer) Resume() {
 	c.mu.Lock()
-	s := c.sched
-	c.mu.Unlock()
-	if s != nil {
-		s.resume()
+	defer c.mu.Unlock()
+	if c.held = false; c.sched != nil {
+		c.sched.hold(false)
+		c.sched.resume()
 	}
 }

@@ -41,13 +41,7 @@ func (l *lane) fetch(ctx, settling context.Context) {
 				keys[i] = s.cfg.Layout.Key(d)
 			}
 		}
-		now := time.Now()
-		s.mu.Lock()
-		for i := range batch {
-			s.admit(l, &batch[i], keys[i], sizes[i], now)
-		}
-		s.wake()
-		s.mu.Unlock()
+		l.takeIn(ctx, batch, keys, sizes)
 		clear(batch)
 		if err != nil {
 			if ctx.Err() == nil && !ended(l.tenure.Revoked()) {
@@ -56,6 +50,39 @@ func (l *lane) fetch(ctx, settling context.Context) {
 			return
 		}
 	}
+}
+
+// takeIn gives a fetch to the scheduler. Suspects have their leases renewed, but
+// do not start, while the group's note is written.
+func (l *lane) takeIn(ctx context.Context, batch []driver.Delivery, keys []string, sizes []int) {
+	s, now := l.s, time.Now()
+	suspects, sample := l.suspects(batch)
+	var heads []*item
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for i := range batch {
+		switch it := s.admit(l, &batch[i], keys[i], sizes[i], now); {
+		case it == nil:
+		case suspects == nil:
+			s.makeReady(it)
+		default:
+			heads = append(heads, it)
+		}
+	}
+	if suspects != nil {
+		s.mu.Unlock()
+		watch := l.examine(ctx, suspects, sample)
+		if s.mu.Lock(); ctx.Err() != nil { // the lane is ending
+			return
+		}
+		if watch {
+			s.beginVigil()
+		}
+		for _, it := range heads {
+			s.makeReady(it)
+		}
+	}
+	s.wake()
 }
 
 // ackFirst makes redelivery impossible before any handler starts.
@@ -100,7 +127,7 @@ func (l *lane) offerRoom() {
 // so that a stuck one cannot starve the rest, and an empty one may always fetch.
 func (l *lane) roomLeft() (count, bytes int) {
 	s := l.s
-	if l.draining {
+	if l.draining || s.held || (s.breaker.isOpen() && l.ready > 0 && l.items.newest.trouble == nil) { // an open breaker needs only a fresh probe
 		return 0, 0
 	}
 	count = min(l.window-l.items.count, maxFetch)

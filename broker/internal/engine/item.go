@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"math"
 	"time"
 
 	"github.com/ferry/ferry/broker/driver"
@@ -9,10 +10,12 @@ import (
 // An item is a delivery from its fetch until it is finished or released.
 type item struct {
 	driver.Delivery
-	lane    *lane
-	key     string // "" when it is in no key's queue
-	size    int
-	renewed time.Time // when its lease last began
+	lane           *lane
+	key            string // "" when it is in no key's queue
+	size           int
+	renewed        time.Time     // when its lease last began
+	fetched        time.Duration // by the scheduler's clock
+	suspect, probe bool          // what its running attempt is
 
 	older, newer *item // in the lane, by fetch order
 	successor    *item // in its key's queue
@@ -23,12 +26,25 @@ type item struct {
 
 // trouble is the state that only failing and waiting messages need.
 type trouble struct {
-	attempts int
-	first    time.Time
-	timer    *time.Timer
-	stuck    error // why its dead letter cannot be written
-	paused   bool
-	inPlace  bool // the broker would not take it, so it waits here
+	attempts   int
+	first      time.Time
+	timer      *time.Timer
+	stuck      error // why its dead letter cannot be written
+	paused     bool
+	inPlace    bool // the broker would not take it, so it waits here
+	batchLimit int  // if positive, since a larger batch with it failed
+
+	// For Status, and guarded by the scheduler's lock.
+	failure  *failure
+	failedAt time.Duration
+	next     time.Time
+}
+
+func (t *trouble) note(f *failure, now time.Duration) {
+	if t.failure == nil {
+		t.failedAt = now
+	}
+	t.failure = f
 }
 
 // itemList holds a lane's unfinished items in fetch order.
@@ -64,9 +80,14 @@ func (l *itemList) remove(it *item) {
 }
 
 // readyQueue holds the items that need only a worker, oldest first.
-type readyQueue struct{ head, tail *item }
+type readyQueue struct {
+	head, tail *item
+	count      int
+	since      time.Duration // no item in it was fetched earlier
+}
 
 func (q *readyQueue) push(it *item) {
+	q.add(it)
 	if q.head == nil {
 		q.head = it
 	} else {
@@ -75,8 +96,47 @@ func (q *readyQueue) push(it *item) {
 	q.tail = it
 }
 
+// pushFirst puts an item ahead of the rest, to run without waiting for a fuller batch.
+func (q *readyQueue) pushFirst(it *item) {
+	it.fetched = math.MinInt64 / 2
+	if q.add(it); q.head == nil {
+		q.tail = it
+	}
+	q.head, it.nextReady = it, q.head
+}
+
+func (q *readyQueue) add(it *item) {
+	if q.count++; q.head == nil || it.fetched < q.since {
+		q.since = it.fetched
+	}
+}
+
+func (q *readyQueue) findOldest() {
+	q.since = math.MaxInt64 / 2
+	for it := q.head; it != nil; it = it.nextReady {
+		q.since = min(q.since, it.fetched)
+	}
+}
+
+// promoteUntried moves the first item that has not failed, if there is one, to the front.
+func (q *readyQueue) promoteUntried() {
+	var before *item
+	it := q.head
+	for it != nil && it.trouble != nil && it.trouble.failure != nil {
+		before, it = it, it.nextReady
+	}
+	if it == nil || before == nil {
+		return
+	}
+	if before.nextReady = it.nextReady; q.tail == it {
+		q.tail = before
+	}
+	q.head, it.nextReady = it, q.head
+}
+
 func (q *readyQueue) pop() *item {
 	it := q.head
+	q.count--
 	if q.head, it.nextReady = it.nextReady, nil; q.head == nil {
 		q.tail = nil
 	}

@@ -20,6 +20,7 @@ type lane struct {
 	window int
 	replay bool                    // its message is not the broker's, so it cannot wait there
 	fail   context.CancelCauseFunc // ends the membership
+	watch  watch
 
 	ctx    context.Context // the handlers' context
 	cancel context.CancelCauseFunc
@@ -74,6 +75,9 @@ func ended(c <-chan struct{}) bool {
 
 func (l *lane) mayStart() bool { return !l.draining && !ended(l.tenure.Lost()) }
 
+// cancelled reports whether the lane has cancelled its handlers, or is about to.
+func (l *lane) cancelled() bool { return l.ctx.Err() != nil || l.tenure.Err() != nil }
+
 // leave ends a handler's or hand-off's work in the lane.
 func (l *lane) leave() {
 	if l.busy--; l.busy == 0 {
@@ -115,9 +119,10 @@ func (l *lane) run(membership context.Context) error {
 	stopFetching()
 	if l.s.cfg.Spec.AtMostOnce { // what was fetched is ours alone, so handle it while there is time
 		fetcher.Wait()
-		l.await(plan.cancel, func() bool { return l.busy == 0 && (l.ready == 0 || l.s.paused != nil) })
+		l.await(plan.cancel, func() bool { return l.busy == 0 && (l.ready == 0 || l.s.halted()) })
 	}
 	drainErr := l.drain(plan)
+	l.unmark(closing, plan.settle)
 
 	if l.tenure.Err() != nil {
 		stopSettling()

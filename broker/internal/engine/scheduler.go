@@ -3,7 +3,6 @@ package engine
 import (
 	"context"
 	"errors"
-	"fmt"
 	"sync"
 	"time"
 
@@ -16,6 +15,7 @@ type scheduler struct {
 	consumer *Consumer
 	cfg      *Config
 	ctx      context.Context // carries Run's values and never ends
+	began    time.Time
 	doubt    doubt
 
 	mu      sync.Mutex
@@ -25,21 +25,31 @@ type scheduler struct {
 	bytes   int
 	workers []*worker
 	idle    int
+	running int   // attempts at messages
 	spare   *item // finished items for reuse, linked by nextReady
 	paused  error
 	resumes int
+	held    bool // by Consumer.Pause
+	bucket  bucket
+	breaker *breaker
+	vigil   vigil
+	alarm   *time.Timer
+	alarmAt time.Duration // zero when it is not set
 	stall   stall
 	stopped bool
 }
 
+var errGoexit = errors.New("the handler called runtime.Goexit")
+
 type worker struct {
 	message  Message
+	batch    []*item
 	deadline time.Time // of the running attempt; zero when idle
 	exited   chan struct{}
 }
 
 func newScheduler(ctx context.Context, c *Consumer) *scheduler {
-	s := &scheduler{consumer: c, cfg: &c.cfg, ctx: ctx, lanes: map[*lane]struct{}{}}
+	s := &scheduler{consumer: c, cfg: &c.cfg, ctx: ctx, began: time.Now(), lanes: map[*lane]struct{}{}, breaker: newBreaker(c.cfg.Breaker)}
 	s.work.L = &s.mu
 	return s
 }
@@ -48,6 +58,15 @@ func newScheduler(ctx context.Context, c *Consumer) *scheduler {
 func (s *scheduler) stop() {
 	s.mu.Lock()
 	s.stopped = true
+	timers := []*time.Timer{s.alarm, s.vigil.timer}
+	if s.breaker != nil {
+		timers = append(timers, s.breaker.cooling)
+	}
+	for _, t := range timers {
+		if t != nil {
+			t.Stop()
+		}
+	}
 	var exiting []chan struct{}
 	for _, w := range s.workers {
 		if w.deadline.IsZero() {
@@ -65,7 +84,7 @@ func (s *scheduler) stop() {
 // Each worker that takes an item wakes the next, so one call serves any number.
 func (s *scheduler) wake() {
 	switch {
-	case s.ready.head == nil || s.paused != nil || s.stopped:
+	case s.stopped || s.startable() == 0:
 	case s.idle > 0:
 		s.work.Signal()
 	case len(s.workers) < s.cfg.Spec.Concurrency:
@@ -86,16 +105,20 @@ func (s *scheduler) runWorker(w *worker) {
 			panic(fault)
 		}
 		// The handler ended the goroutine, as t.FailNow does. That is a failed attempt.
-		next := s.judge(it, &w.message, errors.New("the handler called runtime.Goexit"))
+		next := s.judge(it, &w.message, errGoexit)
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		s.conclude(w, it, next)
 		go s.runWorker(w)
 	}()
 	s.mu.Lock()
-	for it = s.take(); it != nil; it = s.take() {
+	for it = s.take(w); it != nil; it = s.take(w) {
 		now := time.Now()
 		w.deadline = now.Add(s.cfg.Spec.Timeout)
+		if len(w.batch) > 0 {
+			s.runBatch(w, now)
+			continue
+		}
 		s.mu.Unlock()
 		next := s.attempt(it, &w.message, now)
 		s.mu.Lock()
@@ -104,22 +127,36 @@ func (s *scheduler) runWorker(w *worker) {
 	s.mu.Unlock()
 }
 
-// take waits for an item that may start. It returns nil when the run is over.
-func (s *scheduler) take() *item {
+// startable is how many ready items a worker may take now.
+func (s *scheduler) startable() int {
+	if s.ready.head == nil {
+		return 0
+	}
+	n := min(s.allowance(), max(s.cfg.Batch.Size, 1))
+	if n > 1 && s.gathering(n) {
+		return 0
+	}
+	return n
+}
+
+// take waits for an item that may start, and fills the worker's batch if there
+// is to be one. It returns nil when the run is over.
+func (s *scheduler) take(w *worker) *item {
 	for !s.stopped {
-		if s.ready.head == nil || s.paused != nil {
+		n := s.startable()
+		if n == 0 {
 			s.idle++
 			s.work.Wait()
 			s.idle--
 			continue
 		}
-		it := s.ready.pop()
-		l := it.lane
-		l.ready--
-		if l.mayStart() {
-			l.busy++
-			l.worked = true
-			l.offerRoom()
+		if s.breaker.isOpen() {
+			s.ready.promoteUntried() // one that has failed may fail whatever the outage does
+		}
+		if it := s.ready.pop(); s.start(it) {
+			if n > 1 {
+				s.takeMore(w, it, n)
+			}
 			s.wake()
 			return it
 		}
@@ -127,10 +164,36 @@ func (s *scheduler) take() *item {
 	return nil
 }
 
+// start counts an item that has left the ready queue as running, unless its lane is ending.
+func (s *scheduler) start(it *item) bool {
+	l := it.lane
+	if l.ready--; !l.mayStart() {
+		return false
+	}
+	l.busy++
+	s.running++
+	s.bucket.spent++
+	l.worked, it.suspect = true, s.vigil.on
+	if s.breaker.isOpen() {
+		it.probe, s.breaker.probing = true, true
+	}
+	l.offerRoom()
+	return true
+}
+
 // conclude carries out what follows an attempt.
 func (s *scheduler) conclude(w *worker, it *item, next outcome) {
 	w.deadline, w.message.Body, w.message.Headers = time.Time{}, nil, nil
 	l := it.lane
+	if s.running--; next.skipped {
+		s.bucket.spent--
+	}
+	if s.breaker != nil {
+		s.tellBreaker(it, &next)
+	}
+	if next.failure != nil {
+		it.trouble.note(next.failure, s.age())
+	}
 	if next.leaveKey {
 		s.leaveKey(it)
 	}
@@ -148,14 +211,17 @@ func (s *scheduler) conclude(w *worker, it *item, next outcome) {
 		s.makeReady(it)
 	case next.wait > 0:
 		s.after(it, next.wait, func() { s.makeReady(it); s.wake() })
+	case next.first:
+		l.ready++
+		s.ready.pushFirst(it)
 	case !next.release:
 		s.makeReady(it)
 	}
 	l.leave()
 }
 
-// admit takes in a fetched delivery.
-func (s *scheduler) admit(l *lane, d *driver.Delivery, key string, size int, now time.Time) {
+// admit takes in a fetched delivery. It returns the item if that is at the head of its key's queue.
+func (s *scheduler) admit(l *lane, d *driver.Delivery, key string, size int, now time.Time) *item {
 	it := s.spare
 	if it == nil {
 		it = new(item)
@@ -163,6 +229,7 @@ func (s *scheduler) admit(l *lane, d *driver.Delivery, key string, size int, now
 		s.spare = it.nextReady
 	}
 	it.Delivery, it.lane, it.key, it.size, it.renewed, it.nextReady = *d, l, key, size, now, nil
+	it.fetched = now.Sub(s.began)
 	l.items.add(it)
 	s.bytes += size
 	if key != "" {
@@ -170,10 +237,10 @@ func (s *scheduler) admit(l *lane, d *driver.Delivery, key string, size int, now
 		l.tails[key] = it
 		if before != nil {
 			before.successor = it
-			return
+			return nil
 		}
 	}
-	s.makeReady(it)
+	return it
 }
 
 func (s *scheduler) makeReady(it *item) {
@@ -222,51 +289,13 @@ func (s *scheduler) offerRoom() {
 // after calls then, with the lock held, once a wait is over, unless the lane is ending.
 func (s *scheduler) after(it *item, wait time.Duration, then func()) {
 	l := it.lane
+	it.trouble.next = time.Now().Add(wait)
 	it.trouble.timer = time.AfterFunc(wait, func() {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		if l.mayStart() {
+			it.trouble.next = time.Time{}
 			then()
 		}
 	})
-}
-
-func (s *scheduler) resume() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.paused = nil
-	s.resumes++
-	for l := range s.lanes {
-		for it := l.items.oldest; it != nil; it = it.newer {
-			if it.trouble != nil && it.trouble.paused {
-				it.trouble = &trouble{}
-				s.makeReady(it)
-			}
-		}
-	}
-	s.wake()
-}
-
-func (s *scheduler) health() error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	problems := []error{s.stall.err(time.Now())}
-	if s.paused != nil {
-		problems = append(problems, fmt.Errorf("paused until Consumer.Resume, after: %w", s.paused))
-	}
-	for l := range s.lanes {
-		for it := l.items.oldest; it != nil; it = it.newer {
-			if it.trouble != nil && it.trouble.stuck != nil {
-				problems = append(problems, fmt.Errorf("%s: a dead letter cannot be written, and its key waits: %w", l.tenure.Name, it.trouble.stuck))
-				break
-			}
-		}
-	}
-	for _, w := range s.workers {
-		if !w.deadline.IsZero() && time.Since(w.deadline) > s.cfg.Spec.Timeout {
-			problems = append(problems, fmt.Errorf("a handler has run for over twice its Timeout of %v: it must return when its context ends", s.cfg.Spec.Timeout))
-			break
-		}
-	}
-	return errors.Join(problems...)
 }

@@ -1,0 +1,117 @@
+package broker
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/broker/internal/engine"
+)
+
+// Batch says how messages are gathered for a BatchHandler.
+type Batch struct {
+	// Size is the most messages in one batch. The default is 100.
+	Size int
+	// Wait is the longest that a fetched message waits for its batch to fill. The default is 100ms.
+	Wait time.Duration
+}
+
+// BatchHandler makes one attempt at several messages. Unless the subscription is
+// Unordered no two have the same key, so they may be handled in any order.
+//
+// Returning nil acknowledges them all, and Results gives each its own result. Any
+// other error fails the whole batch: if it is a Defer they all wait, and otherwise
+// they run again in halves, spending no attempts until a message fails alone.
+type BatchHandler func(ctx context.Context, batch []*Message) error
+
+// Results is the error of a BatchHandler whose messages fared differently: for
+// each, by its index in the batch as given, what a Handler would have returned.
+// Wrapped in another error, or with the wrong length, it fails the whole batch.
+type Results []error
+
+func (r Results) Error() string {
+	failed := slices.DeleteFunc(slices.Clone(r), func(err error) bool { return err == nil })
+	if len(failed) == 0 {
+		return "no message of the batch failed"
+	}
+	return fmt.Sprintf("%d of the batch's %d messages failed; the first: %v", len(failed), len(r), failed[0])
+}
+
+// resultsOf gives each of n messages its part in a batch handler's error.
+func resultsOf(err error, n int) Results {
+	results, each := err.(Results) //nolint:errorlint // what wraps it may have failed as well
+	switch {
+	case err == nil:
+		return make(Results, n)
+	case each && len(results) == n:
+		return results
+	case each:
+		err = fmt.Errorf("a batch of %d messages had %d Results: give one for each, nil for a success", n, len(results))
+	}
+	if n > 1 {
+		err = &engine.Shared{Err: err}
+	}
+	return slices.Repeat(Results{err}, n)
+}
+
+// orNil is nil if every message succeeded.
+func (r Results) orNil() error {
+	if slices.ContainsFunc(r, func(err error) bool { return err != nil }) {
+		return r
+	}
+	return nil
+}
+
+// SubscribeBatch is Subscribe for a handler of batches. Concurrency then counts
+// batches, and Timeout covers a whole one. It refuses a middleware that has a
+// Handle but no HandleBatch.
+func (b *Bus) SubscribeBatch(ctx context.Context, s Subscription, batch Batch, h BatchHandler) (*Consumer, error) {
+	id := groupID{s.Topic, s.Group}
+	batch.Size, batch.Wait = cmp.Or(batch.Size, 100), cmp.Or(batch.Wait, 100*time.Millisecond)
+	if err := batch.check(&s, slices.Concat(b.cfg.Middleware, s.Middleware)); err != nil {
+		return nil, id.wrap(err)
+	}
+	if h == nil {
+		return nil, id.wrap(errNilHandler)
+	}
+	return b.subscribe(ctx, &s, work{batch: batch, batches: h})
+}
+
+func (b Batch) check(s *Subscription, middleware []Middleware) error {
+	const maxSize, maxWait = 1 << 16, time.Hour
+	switch {
+	case b.Size < 0 || b.Size > maxSize || b.Wait < 0 || b.Wait > maxWait:
+		return fmt.Errorf("its Batch needs a Size of up to %d and a Wait of up to %v, or 0 for the defaults", maxSize, maxWait)
+	case s.Window > 0 && s.Window < b.Size:
+		return errors.New("its Window is smaller than Batch.Size: raise it, or use 0 for the default")
+	}
+	if i := slices.IndexFunc(middleware, func(mw Middleware) bool { return mw.Handle != nil && mw.HandleBatch == nil }); i >= 0 {
+		return driver.Errorf(ErrUnsupported, "middleware %d of %d (%s) has a Handle but no HandleBatch: give it one, such as EachInBatch(Handle), or use Subscribe",
+			i+1, len(middleware), nameOf(middleware[i].Handle))
+	}
+	return nil
+}
+
+// BatchHandler adapts a typed function, whose Results are by the index of its
+// values. A message that cannot be decoded fails by itself, and is left out.
+func (t Topic[T]) BatchHandler(fn func(context.Context, []T) error) BatchHandler {
+	return func(ctx context.Context, batch []*Message) error {
+		results, values, places := make(Results, len(batch)), make([]T, 0, len(batch)), make([]int, 0, len(batch))
+		for i, m := range batch {
+			v, err := t.Decode(ContextFor(ctx, m), m)
+			if results[i] = err; err == nil {
+				values, places = append(values, v), append(places, i)
+			}
+		}
+		if len(values) > 0 {
+			for j, err := range resultsOf(fn(ctx, values), len(values)) {
+				results[places[j]] = err
+			}
+		}
+		return results.orNil()
+	}
+}

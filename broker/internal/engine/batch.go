@@ -1,0 +1,144 @@
+package engine
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/ferry/ferry/broker/internal/verdict"
+)
+
+// Batch makes a consumer handle several messages at once. Only the head of a
+// key's queue is ever ready, so no batch has two of a key. Zero Size turns it off.
+type Batch struct {
+	Size int
+	Wait time.Duration
+	// Handle is Config.Handle for several messages with one Deadline. It returns a result for each.
+	Handle func(ctx context.Context, ms []*Message) []error
+}
+
+// Shared is the failure of a whole batch, which no one of its messages is known to have caused.
+type Shared struct{ Err error }
+
+func (s *Shared) Error() string { return s.Err.Error() }
+func (s *Shared) Unwrap() error { return s.Err }
+
+// gathering reports whether the ready messages should wait for more. The lock is held.
+func (s *scheduler) gathering(allowed int) bool {
+	if s.ready.count >= min(allowed, s.cfg.Batch.Size) {
+		return false
+	}
+	wait := s.ready.since + s.cfg.Batch.Wait - s.age()
+	if wait > 0 {
+		s.wakeAfter(wait)
+	}
+	return wait > 0
+}
+
+// takeMore fills a batch that has its first item. The lock is held.
+func (s *scheduler) takeMore(w *worker, first *item, size int) {
+	w.batch, size = append(w.batch, first), first.limit(size)
+	for s.ready.head != nil && len(w.batch) < s.ready.head.limit(size) {
+		if it := s.ready.pop(); s.start(it) {
+			w.batch, size = append(w.batch, it), it.limit(size)
+		}
+	}
+	if s.ready.count < s.cfg.Batch.Size {
+		s.ready.findOldest()
+	}
+}
+
+// limit is the size of the largest batch that an item may join.
+func (it *item) limit(size int) int {
+	if it.trouble != nil && it.trouble.batchLimit > 0 {
+		return min(size, it.trouble.batchLimit)
+	}
+	return size
+}
+
+// runBatch attempts a worker's batch. The lock is held, but not throughout.
+func (s *scheduler) runBatch(w *worker, now time.Time) {
+	s.mu.Unlock()
+	outcomes := s.attemptBatch(w.batch, now)
+	s.mu.Lock()
+	for i, it := range w.batch {
+		if !outcomes[i].first {
+			s.conclude(w, it, outcomes[i])
+		}
+	}
+	for i, it := range slices.Backward(w.batch) { // so that they keep their order at the front
+		if outcomes[i].first {
+			s.conclude(w, it, outcomes[i])
+		}
+	}
+	clear(w.batch)
+	w.batch = w.batch[:0]
+}
+
+func (s *scheduler) attemptBatch(items []*item, now time.Time) []outcome {
+	outcomes, all := make([]outcome, len(items)), make([]Message, len(items))
+	var (
+		due    []*Message
+		places []int
+	)
+	for i, it := range items {
+		if s.prepare(it, &all[i], now, &outcomes[i]) {
+			due, places = append(due, &all[i]), append(places, i)
+		}
+	}
+	if len(due) == 0 {
+		return outcomes
+	}
+	errs, cancelled := s.handleBatch(due)
+	partial := s.breaker != nil && slices.Contains(errs, nil)
+	for j, i := range places {
+		if partial && errs[j] != nil { // a failure beside a success is no outage
+			items[i].lane.locked(s.breaker.succeeded)
+		}
+		switch _, shared := errors.AsType[*Shared](errs[j]); {
+		case errs[j] != nil && cancelled: // for the sake of another message's lane
+			outcomes[i] = outcome{first: true}
+		case shared && len(due) > 1:
+			outcomes[i] = s.isolate(items[i], due[j], errs[j], len(due))
+		default:
+			outcomes[i] = s.judge(items[i], due[j], errs[j])
+		}
+	}
+	return outcomes
+}
+
+// handleBatch cancels the handler if any of its messages' lanes does.
+func (s *scheduler) handleBatch(ms []*Message) (errs []error, cancelled bool) {
+	ctx, cancel := context.WithCancelCause(ms[0].lane.ctx)
+	defer cancel(nil)
+	lanes := map[*lane]func() bool{}
+	for _, m := range ms {
+		if l := m.lane; lanes[l] == nil {
+			lanes[l] = context.AfterFunc(l.ctx, func() { cancel(context.Cause(l.ctx)) })
+		}
+	}
+	done := make(chan struct{})
+	go func() { // a handler may end its goroutine
+		defer close(done)
+		errs = s.cfg.Batch.Handle(ctx, ms)
+	}()
+	if <-done; errs == nil {
+		errs = slices.Repeat([]error{&Shared{errGoexit}}, len(ms))
+	}
+	for l, stop := range lanes {
+		stop()
+		cancelled = cancelled || l.cancelled()
+	}
+	return errs, cancelled
+}
+
+// isolate reruns a message in a batch of half the size, at no attempt's cost.
+func (s *scheduler) isolate(it *item, m *Message, err error, size int) outcome {
+	v := verdict.Of(err, nil)
+	if v.Kind == verdict.Defer {
+		return s.judge(it, m, err)
+	}
+	s.troubled(it, m).batchLimit = (size + 1) / 2
+	return outcome{wait: v.Delay, first: true, failure: &failure{m.ID, m.Key, m.Attempt - 1, err}}
+}

@@ -1,0 +1,206 @@
+package engine
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/broker/internal/verdict"
+)
+
+// A message that kills the process is found in two steps, at no cost to a lane
+// that is under way. A lane marks the oldest messages that it is given, and a
+// living process takes its marks back; so marks that pile up mean deaths. A
+// vigil then runs one handler at a time, and counts only deaths during those.
+const (
+	// suspectAfter is how many holders of one message must have died.
+	suspectAfter = 2
+	// A vigil lasts vigilStep, and goes on for up to longestVigil while slow
+	// handlers have kept it from trying all that can have run together.
+	vigilStep    = 30 * time.Second
+	longestVigil = 10 * time.Minute
+	// A lane marks up to maxSamples fetches in a vigilStep, lest its later marks push out the first.
+	maxSamples = 4
+	maxMarked  = 64
+)
+
+// A Dock is held by the one suspect that is running, among all that share it.
+type Dock chan struct{}
+
+// NewDock returns an empty dock.
+func NewDock() Dock { return make(Dock, 1) }
+
+type vigil struct {
+	on     bool
+	began  time.Time
+	trials int
+	timer  *time.Timer
+}
+
+// A watch is a lane's part in this.
+type watch struct {
+	// Only the fetcher uses these.
+	begun   bool
+	samples int
+	since   time.Time
+	wanted  []fingerprint // messages with crashes against them, which this lane may be given
+	soon    int           // within this many deliveries
+
+	// Guarded by the scheduler's lock.
+	marked    []fingerprint
+	convicted []fingerprint
+}
+
+// suspects gives the fingerprints of the deliveries that dead members may have held.
+func (l *lane) suspects(batch []driver.Delivery) (ids []fingerprint, sample bool) {
+	w := &l.watch
+	if l.s.consumer.notes == nil || l.replay || len(batch) == 0 {
+		return nil, false
+	}
+	sample = !w.begun
+	all := sample || (len(w.wanted) > 0 && w.soon > 0)
+	w.begun, w.soon = true, w.soon-len(batch)
+	for i := range batch {
+		if d := &batch[i]; all || d.Repeated {
+			var m Message
+			l.s.decode(d, &m)
+			ids, sample = append(ids, identify(&m)), sample || d.Repeated
+		}
+	}
+	if sample {
+		if now := time.Now(); now.Sub(w.since) > vigilStep {
+			w.since, w.samples = now, 0
+		}
+		w.samples++
+	}
+	return ids, sample && w.samples <= maxSamples
+}
+
+// examine reports whether the suspects call for a vigil. None of them has started.
+func (l *lane) examine(ctx context.Context, ids []fingerprint, sample bool) bool {
+	w, deaths := &l.watch, 0
+	if sample {
+		var own []fingerprint
+		ends := []fingerprint{ids[0], ids[len(ids)-1]}
+		l.locked(func() {
+			own = w.marked
+			w.marked = slices.Concat(own[max(len(own)+len(ends)-maxMarked, 0):], ends)
+		})
+		var found struct {
+			deaths int
+			wanted []fingerprint
+		}
+		if l.s.consumer.notes.edit(ctx, func(n *note) { found.deaths, found.wanted = n.takeIn(ids, ends, own) }) {
+			deaths, w.wanted, w.soon = found.deaths, found.wanted, l.window
+		}
+	}
+	return deaths >= suspectAfter || slices.ContainsFunc(ids, func(id fingerprint) bool { return slices.Contains(w.wanted, id) })
+}
+
+// takeIn marks the ends of a fetch, and returns how many holders of any of its messages have died.
+func (n *note) takeIn(fetched, ends, own []fingerprint) (deaths int, wanted []fingerprint) {
+	for _, m := range *n {
+		if m.crashes > 0 {
+			wanted = append(wanted, m.id)
+		}
+		if slices.Contains(fetched, m.id) && !slices.Contains(own, m.id) {
+			deaths = max(deaths, m.holders)
+		}
+	}
+	for _, id := range ends {
+		m := n.get(id)
+		m.holders = deaths + 1
+		n.set(m)
+	}
+	return deaths, wanted
+}
+
+// unmark takes back a lane's marks, before the next owner can see them.
+func (l *lane) unmark(ctx context.Context, by time.Time) {
+	var marked, convicted []fingerprint
+	l.locked(func() { marked, convicted = l.watch.marked, l.watch.convicted })
+	notes := l.s.consumer.notes
+	for _, id := range marked {
+		notes.owe(id, false)
+	}
+	for _, id := range convicted {
+		notes.owe(id, true)
+	}
+	if len(marked)+len(convicted) > 0 && l.tenure.Err() == nil {
+		ctx, cancel := context.WithTimeout(ctx, min(2*time.Second, time.Until(by)/4))
+		defer cancel()
+		notes.settle(ctx)
+	}
+}
+
+// beginVigil starts a vigil, or starts it again. The lock is held.
+func (s *scheduler) beginVigil() {
+	v := &s.vigil
+	if !v.on {
+		s.consumer.log.Warn("ferry: processes have died holding these messages; running one handler at a time to find the cause")
+	}
+	if v.on, v.began, v.trials = true, time.Now(), 0; v.timer != nil {
+		v.timer.Reset(vigilStep)
+		return
+	}
+	v.timer = time.AfterFunc(vigilStep, func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		busy := !s.stopped && (s.running > 0 || s.ready.head != nil)
+		if busy && v.trials < 2*s.cfg.Spec.Concurrency && time.Since(v.began) < longestVigil {
+			v.timer.Reset(vigilStep)
+			return
+		}
+		v.on = false
+		s.wake()
+	})
+}
+
+// try runs a message alone in the process, and counts against it unless the attempt ends.
+func (s *scheduler) try(it *item, m *Message) outcome {
+	l, notes := it.lane, s.consumer.notes
+	patience := time.NewTimer(min(time.Second, s.cfg.Spec.Drain/4)) // so that a drain need not wait for the dock
+	defer patience.Stop()
+	select {
+	case s.cfg.Dock <- struct{}{}:
+		defer func() { <-s.cfg.Dock }()
+	case <-patience.C:
+		return outcome{skipped: true, first: true}
+	}
+	id, crashes := identify(m), new(int)
+	noted := notes.edit(l.ctx, func(n *note) {
+		mark := n.get(id)
+		*crashes = mark.crashes
+		mark.crashes = min(mark.crashes+1, s.cfg.MaxCrashes)
+		n.set(mark)
+	})
+	if noted && *crashes >= s.cfg.MaxCrashes {
+		return s.convict(it, m, id, *crashes)
+	}
+	defer func() {
+		notes.owe(id, true)
+		notes.settle(l.ctx)
+	}()
+	if l.locked(func() { s.vigil.trials++ }); l.tenure.Err() != nil {
+		return outcome{release: true}
+	}
+	m.Deadline = time.Now().Add(s.cfg.Spec.Timeout)
+	return s.judge(it, m, s.cfg.Handle(l.ctx, m))
+}
+
+// convict fails a message for good. Its mark stays while the lane does, in case
+// another message kills the process before this one is acknowledged.
+func (s *scheduler) convict(it *item, m *Message, id fingerprint, crashes int) outcome {
+	s.troubled(it, m).attempts += crashes - 1
+	if w := &it.lane.watch; s.cfg.Exhausted == Pause { // Resume runs it again
+		s.consumer.notes.owe(id, true)
+	} else {
+		it.lane.locked(func() {
+			w.convicted = slices.Concat(w.convicted[max(len(w.convicted)+1-maxMarked, 0):], []fingerprint{id})
+		})
+	}
+	err := fmt.Errorf("the process died %d times while handling this message alone", crashes)
+	return s.judge(it, m, verdict.Wrap(err, verdict.Verdict{Kind: verdict.Permanent}))
+}

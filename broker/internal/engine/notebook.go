@@ -1,0 +1,144 @@
+package engine
+
+import (
+	"context"
+	"log/slog"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/ferry/ferry/broker/driver"
+)
+
+const (
+	// noteTimeout bounds how long messages wait for the note.
+	noteTimeout = 5 * time.Second
+	maxOwed     = 4096
+)
+
+// A notebook edits a group's note. Edits that come together share one read and one write.
+type notebook struct {
+	store driver.Notebook
+	log   *slog.Logger
+	turn  chan struct{}
+
+	mu      sync.Mutex
+	pending []*edit
+	// owed has the marks to take back with the next write; true takes their crashes too.
+	owed   map[fingerprint]bool
+	warned bool
+}
+
+type edit struct {
+	abandoned <-chan struct{}
+	apply     func(*note)
+	// Guarded by the turn.
+	done bool
+	err  error
+}
+
+// newNotebook returns nil where nothing is to be noted.
+func newNotebook(cfg *Config) *notebook {
+	store, ok := cfg.Group.(driver.Notebook)
+	if !ok || cfg.MaxCrashes == 0 || cfg.Spec.AtMostOnce {
+		return nil
+	}
+	return &notebook{store: store, log: cfg.Spec.Logger, turn: make(chan struct{}, 1), owed: map[fingerprint]bool{}}
+}
+
+// owe takes a mark back with the next edit that succeeds.
+func (b *notebook) owe(id fingerprint, crashes bool) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if len(b.owed) < maxOwed {
+		b.owed[id] = b.owed[id] || crashes
+	}
+}
+
+// settle takes back what is owed, if it can.
+func (b *notebook) settle(ctx context.Context) { b.edit(ctx, func(*note) {}) }
+
+// edit reports whether the change is stored. If not, apply may still be running.
+func (b *notebook) edit(parent context.Context, apply func(*note)) bool {
+	ctx, cancel := context.WithTimeout(parent, noteTimeout)
+	defer cancel()
+	e := &edit{abandoned: ctx.Done(), apply: apply}
+	b.mu.Lock()
+	b.pending = append(b.pending, e)
+	b.mu.Unlock()
+	var err error
+	select {
+	case b.turn <- struct{}{}:
+		if !e.done {
+			b.flush(ctx, e)
+		}
+		err = e.err
+		<-b.turn
+	case <-ctx.Done():
+		err = ctx.Err()
+	}
+	if parent.Err() == nil {
+		b.warn(err)
+	}
+	return err == nil
+}
+
+func (b *notebook) flush(ctx context.Context, own *edit) {
+	text, err := b.store.ReadNote(ctx)
+	b.mu.Lock()
+	edits := slices.DeleteFunc(b.pending, func(e *edit) bool { return e != own && ended(e.abandoned) })
+	owed := maps.Clone(b.owed)
+	b.pending = nil
+	b.mu.Unlock()
+	if err == nil {
+		err = b.rewrite(ctx, text, owed, edits)
+	}
+
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if err == nil {
+		maps.DeleteFunc(b.owed, func(id fingerprint, crashes bool) bool {
+			paid, ok := owed[id]
+			return ok && paid == crashes
+		})
+	}
+	for _, e := range edits {
+		if err != nil && ctx.Err() != nil && e != own { // it has time of its own
+			b.pending = append(b.pending, e)
+		} else {
+			e.done, e.err = true, err
+		}
+	}
+}
+
+func (b *notebook) rewrite(ctx context.Context, text string, owed map[fingerprint]bool, edits []*edit) error {
+	n := parseNote(text)
+	before := slices.Clone(n)
+	for i, m := range n {
+		if crashes, ok := owed[m.id]; ok {
+			if n[i].holders = 0; crashes {
+				n[i].crashes = 0
+			}
+		}
+	}
+	n = slices.DeleteFunc(n, func(m mark) bool { return m == mark{id: m.id} })
+	for _, e := range edits {
+		e.apply(&n)
+	}
+	if slices.Equal(n, before) {
+		return nil
+	}
+	return b.store.WriteNote(ctx, n.text(b.store.NoteSize()))
+}
+
+// warn speaks once for each run of failures.
+func (b *notebook) warn(err error) {
+	b.mu.Lock()
+	first := err != nil && !b.warned
+	b.warned = err != nil
+	b.mu.Unlock()
+	if first {
+		b.log.Warn("ferry: the group's note cannot be kept, so a message that kills the process would not be found", "error", err)
+	}
+}

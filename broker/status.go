@@ -1,0 +1,81 @@
+package broker
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"time"
+)
+
+// Status is what one subscription is doing in this process.
+type Status struct {
+	Topic, Group string
+	// Running is true from the start of Run to the end of its drain.
+	Running bool
+	// Paused is true from Consumer.Pause, or ActionPause, to Consumer.Resume.
+	Paused bool
+	// BreakerOpen means that only probes run.
+	BreakerOpen bool
+	// Isolating means that handlers run one at a time, to find a message that kills the process.
+	Isolating bool
+	// Hung means that a handler has run for over twice its Timeout.
+	Hung bool
+	// Shards counts the partitions, shards or queues that this member reads.
+	Shards int
+	// Held counts the messages fetched and not finished. Of those, InFlight are in
+	// a handler, and Failing have failed or been deferred.
+	Held, InFlight, Failing int
+	// Rebalances counts the shards that this member has handed over or lost.
+	Rebalances int64
+	// Stuck has the first 100 of the Failing, by the time they first failed.
+	Stuck []Stuck
+}
+
+// Stuck is a message that has failed, and is still held.
+type Stuck struct {
+	Shard, Key, ID string
+	Position       Position
+	// Attempts have been spent. Waiting counts the held messages of its key behind it.
+	Attempts, Waiting int
+	// Since is when it first failed here. NextTry is zero while it runs, or waits
+	// for a worker, a probe or Resume.
+	Since, NextTry time.Time
+	// Err is the handler's last error. DeadLetter is why its dead letter cannot
+	// be written, if that is what it waits for.
+	Err, DeadLetter error
+}
+
+// Status reports on every subscription, by topic and group. It does no I/O.
+func (b *Bus) Status() []Status {
+	b.mu.Lock()
+	consumers := b.subscribed()
+	b.mu.Unlock()
+	all := make([]Status, len(consumers))
+	for i, c := range consumers {
+		all[i] = c.status()
+	}
+	slices.SortFunc(all, func(a, b Status) int { return cmp.Or(cmp.Compare(a.Topic, b.Topic), cmp.Compare(a.Group, b.Group)) })
+	return all
+}
+
+// Status reports on the subscription. It does no I/O.
+func (m Member) Status() Status { return m.consumer.status() }
+
+// Backlog asks the broker how many messages the whole group has not finished.
+// It is -1 where that is unknown.
+func (m Member) Backlog(ctx context.Context) (int64, error) {
+	n, err := m.consumer.group.Backlog(ctx)
+	return n, m.consumer.id.wrap(err)
+}
+
+func (c *Consumer) status() Status {
+	e := c.engine.Status()
+	s := Status{
+		Topic: c.id.topic, Group: c.id.group, Running: e.Running, Paused: e.Paused, BreakerOpen: e.BreakerOpen, Isolating: e.Vigil,
+		Hung: e.Hung, Shards: e.Shards, Held: e.Held, InFlight: e.InFlight, Failing: e.Failing, Rebalances: e.Rebalances,
+	}
+	for _, stuck := range e.Stuck {
+		s.Stuck = append(s.Stuck, Stuck(stuck))
+	}
+	return s
+}
