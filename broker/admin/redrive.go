@@ -1,33 +1,79 @@
-// Package admin operates on a broker's groups and dead letters, through any driver.
 package admin
 
 import (
-	"cmp"
 	"context"
 	"crypto/rand"
-	"crypto/sha256"
-	"encoding/hex"
 	"errors"
 	"fmt"
 	"log/slog"
-	"sync"
 	"time"
 
 	"github.com/ferry/ferry/broker"
 	"github.com/ferry/ferry/broker/driver"
 	"github.com/ferry/ferry/broker/internal/backoff"
-	"github.com/ferry/ferry/broker/internal/engine"
 	"github.com/ferry/ferry/broker/internal/send"
-	"github.com/ferry/ferry/broker/internal/wire"
 )
 
-const (
-	// quiet is how long without a letter means that there are no more, where the
-	// broker's count cannot say. The first may take longer, behind joining.
-	quiet      = 3 * time.Second
-	firstQuiet = 20 * time.Second
-	callLimit  = 30 * time.Second
-)
+// Run says how to carry out a redrive, a purge or a replay. The zero value goes at full speed.
+type Run struct {
+	// DryRun only counts what would be done.
+	DryRun bool
+	// Rate is the most messages a second, if positive.
+	Rate float64
+	// Progress, if set, is called after each batch, on the caller's goroutine.
+	Progress func(Progress)
+}
+
+// Progress is how far a run has come.
+type Progress struct {
+	// Read counts the messages looked at, out of about Total, and Done those acted on.
+	Read  int          `json:"read"`
+	Total Maybe[int64] `json:"total"`
+	Done  int          `json:"done"`
+	// Ordering is true while a redrive first reads through a queue to put its keys in order.
+	Ordering bool `json:"ordering,omitempty"`
+}
+
+func (r *Run) report(p Progress) {
+	if r.Progress != nil {
+		r.Progress(p)
+	}
+}
+
+// Result counts what a redrive or purge did, or in a dry run would do. It is true beside an error too.
+type Result struct {
+	// Done letters were redriven or purged. Parked says how many of them were keys in the inbox.
+	Done   int `json:"done"`
+	Parked int `json:"parked"`
+	// Kept letters did not pass the filter, and Skipped ones are other groups'.
+	Kept    int `json:"kept"`
+	Skipped int `json:"skipped"`
+	// Remaining is what the dead-letter topic holds afterwards, with any that failed again.
+	Remaining Maybe[int64] `json:"remaining"`
+}
+
+// Redrive returns the selected letters to the group that failed them and to no
+// other, with fresh attempts and each key's in order, and releases the selected
+// parked keys. The other letters stay listed. One that fails again meanwhile waits
+// for the next call.
+//
+// A letter is removed only once its copy is confirmed, so an interruption loses
+// nothing; only a killed process or a broker's failure can repeat the last batch.
+// Run one redrive or purge at a time for a group.
+func (c *Client) Redrive(ctx context.Context, s Selection, run Run) (Result, error) {
+	m := &mover{Client: c, selection: &s, run: run, sends: true}
+	err := m.do(ctx)
+	return m.result, failed(err, "redriving topic %.200q, group %.200q", s.Topic, s.Group)
+}
+
+// Purge gives up the selected letters for good, without asking. For a parked key
+// it deletes the first message and releases the rest. A log keeps the bytes until
+// its retention ends, but they are no longer listed or redriven.
+func (c *Client) Purge(ctx context.Context, s Selection, run Run) (Result, error) {
+	m := &mover{Client: c, selection: &s, run: run}
+	err := m.do(ctx)
+	return m.result, failed(err, "purging the dead letters of topic %.200q, group %.200q", s.Topic, s.Group)
+}
 
 // RedriveConfig names the group whose dead letters go back to it.
 type RedriveConfig struct {
@@ -49,190 +95,220 @@ type RedriveResult struct {
 	Remaining int64
 }
 
-// Redrive returns a group's dead letters to that group alone, with fresh
-// attempts and each key's letters in order. It returns when none is left; one
-// that fails again meanwhile waits for the next call.
-//
-// A letter is acknowledged only once its copy is confirmed, so an interruption
-// loses nothing. Run one at a time for a group.
+// Redrive is [Client.Redrive] for all of a group's letters. It works on any durable driver.
 func Redrive(ctx context.Context, bus *broker.Bus, cfg RedriveConfig) (RedriveResult, error) {
-	r := &redrive{cfg: cfg, driver: bus.Driver(), run: rand.Text(), held: map[letter]bool{}}
-	r.result.Remaining = -1
-	err := r.do(ctx)
-	if err != nil {
-		err = fmt.Errorf("ferry: redriving topic %.200q, group %.200q: %w", cfg.Topic, cfg.Group, err)
+	s := Selection{Topic: cfg.Topic, Group: cfg.Group, Options: cfg.Options, DeadLetterTopic: cfg.DeadLetterTopic}
+	r, err := New(bus, Config{Logger: cfg.Logger}).Redrive(ctx, s, Run{})
+	if !r.Remaining.Known {
+		r.Remaining.Value = -1
 	}
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	return r.result, err
+	return RedriveResult{Moved: r.Done, Skipped: r.Skipped, Remaining: r.Remaining.Value}, err
 }
 
-type redrive struct {
-	cfg     RedriveConfig
-	driver  driver.Driver
-	layout  *wire.Layout
-	run     string // marks this run's copies, so that it does not chase them
-	private *send.Pipeline
-	topics  *send.Topics
-	stop    context.CancelCauseFunc
+// A mover is one redrive or purge.
+type mover struct {
+	*Client
+	selection *Selection
+	run       Run
+	sends     bool
 
-	mu       sync.Mutex
-	result   RedriveResult
-	held     map[letter]bool // this run's own copies, which have come back
-	active   int
-	lastSeen time.Time
+	mark     string
+	private  *send.Pipeline
+	order    *order // set for a queue whose letters have been surveyed
+	pacer    pacer
+	progress Progress
+	result   Result
 }
 
-// A letter tells dead letters apart, even on a broker without positions.
-type letter struct {
-	id     string
-	failed int64
-}
-
-// readerName is the group under which a group's letters are read. Brokers store
-// it as that reader's cursor, so it never changes.
-func readerName(topic, group string) string {
-	sum := sha256.Sum256([]byte(topic + "\x00" + group))
-	return "ferry-redrive-" + hex.EncodeToString(sum[:8])
-}
-
-func (r *redrive) do(ctx context.Context) error {
-	cfg := &r.cfg
-	cfg.Logger = cmp.Or(cfg.Logger, slog.Default())
-	cfg.DeadLetterTopic = cmp.Or(cfg.DeadLetterTopic, wire.DeadLetterTopic(cfg.Topic, cfg.Group))
-	if err := cmp.Or(wire.CheckName("Topic", cfg.Topic), wire.CheckName("Group", cfg.Group),
-		wire.CheckName("DeadLetterTopic", cfg.DeadLetterTopic)); err != nil {
+func (m *mover) do(ctx context.Context) error {
+	s := m.selection
+	group, err := m.check(s)
+	if err != nil {
 		return err
 	}
-	abilities := r.driver.Abilities()
-	for _, option := range cfg.Options {
-		if option == nil || option.System() != abilities.System {
-			return driver.Errorf(broker.ErrUnsupported, "one of the Options is not for %s: remove it", abilities.System)
+	if m.pacer, err = newPacer(m.run); err != nil {
+		return err
+	}
+	if m.op == nil && m.sends && !m.run.DryRun && m.run.Rate == 0 && s.Filter == (Filter{}) {
+		r, err := drainLetters(ctx, m.driver, RedriveConfig{s.Topic, s.Group, s.Options, s.DeadLetterTopic, m.cfg.Logger})
+		if m.result = (Result{Done: r.Moved, Skipped: r.Skipped, Remaining: known(r.Remaining)}); err != nil {
+			return err
+		}
+		return m.moveParked(ctx)
+	}
+	if err := m.operable(); err != nil {
+		return err
+	}
+	if err := m.moveLetters(ctx, group); err != nil {
+		return err
+	}
+	return m.moveParked(ctx)
+}
+
+func (m *mover) count(ctx context.Context) Maybe[int64] {
+	n, err := bounded(ctx, func(ctx context.Context) (int64, error) { return m.op.CountLetters(ctx, m.letterSpec(*m.selection)) })
+	if err != nil {
+		return Maybe[int64]{}
+	}
+	return known(n)
+}
+
+func (m *mover) moveLetters(ctx context.Context, group driver.GroupSpec) error {
+	m.mark, m.progress.Total = rand.Text(), m.count(ctx)
+	var noWayIn error
+	if m.sends {
+		sender, err := bounded(ctx, func(ctx context.Context) (driver.Sender, error) { return m.driver.Private(ctx, group) })
+		if noWayIn = err; err == nil {
+			m.private = send.New(sender, send.DefaultTimeout)
+			defer func() { _ = regardless(ctx, m.private.Close) }() // every publish has been waited for
+		} else if m.cfg.Parking == nil || m.progress.Total.Value > 0 { // parked keys need no way in
+			return err
 		}
 	}
-	r.layout = wire.NewLayout(abilities.Binding)
-	opening, cancel := context.WithTimeout(ctx, callLimit)
-	defer cancel()
-	sender, err := r.driver.Private(opening, driver.GroupSpec{Topic: cfg.Topic, Name: cfg.Group, Options: cfg.Options, Logger: cfg.Logger})
-	if err != nil {
-		return err
-	}
-	spec := driver.GroupSpec{
-		Topic: cfg.DeadLetterTopic, Name: readerName(cfg.Topic, cfg.Group), Unordered: true, Inspect: true,
-		Concurrency: 64, Window: 1024, WindowBytes: 64 << 20, Timeout: callLimit, Hold: callLimit, Drain: 10 * time.Second,
-		Logger: cfg.Logger.With("topic", cfg.DeadLetterTopic),
-	}
-	group, err := r.driver.Group(opening, spec)
-	if errors.Is(err, broker.ErrNotFound) {
-		return driver.Errorf(err, "the dead-letter topic %q does not exist: set DeadLetterTopic to the one in the group's policy", spec.Topic)
-	}
-	if err != nil {
-		return err
-	}
-	r.private, r.topics = send.New(sender, send.DefaultTimeout), send.NewTopics(r.driver, send.DefaultTimeout)
-	err = r.consume(ctx, spec, group)
-
-	closing, cancel := context.WithTimeout(context.WithoutCancel(ctx), spec.Drain)
-	defer cancel()
-	if left, countErr := group.Backlog(closing); countErr == nil {
-		r.locked(func() { r.result.Remaining = left })
-	}
-	return errors.Join(err, r.private.Close(closing), r.topics.Close(closing), group.Close(closing))
-}
-
-func (r *redrive) consume(ctx context.Context, spec driver.GroupSpec, group driver.Group) error {
-	backlog, err := r.backlog(ctx, group)
-	if err != nil || backlog == 0 {
-		return err
-	}
-	finished := errors.New("finished")
-	ctx, r.stop = context.WithCancelCause(ctx)
-	consumer := engine.New(engine.Config{Spec: spec, Group: group, Layout: r.layout, Keyed: true, Handle: r.handle})
-	var watcher sync.WaitGroup
-	watcher.Go(func() { r.stop(cmp.Or(r.watch(ctx, group, consumer), finished)) })
-	err = consumer.Run(ctx)
-	watcher.Wait()
-	if cause := context.Cause(ctx); !errors.Is(cause, finished) {
-		return errors.Join(cause, err)
-	}
+	err := m.withLetters(ctx, m.selection, !m.run.DryRun, func(b *box) (err error) {
+		w := walk{mark: m.mark, settled: m.tally}
+		if m.run.DryRun {
+			return b.walk(ctx, w)
+		}
+		if m.sends && b.queue != nil {
+			if m.order, err = m.survey(ctx, b); err != nil {
+				return err
+			}
+			defer m.order.close()
+		}
+		w.pace, w.take = m.pacer.wait, m.discard
+		if m.sends {
+			w.take = func(ctx context.Context, batch []stored) ([]bool, error) {
+				if noWayIn != nil {
+					return make([]bool, len(batch)), noWayIn
+				}
+				return m.send(ctx, batch)
+			}
+		}
+		return b.walk(ctx, w)
+	})
+	m.result.Remaining = m.count(context.WithoutCancel(ctx))
 	return err
 }
 
-func (r *redrive) backlog(ctx context.Context, group driver.Group) (int64, error) {
-	if r.driver.Abilities().BacklogTrails {
-		return -1, nil
-	}
-	ctx, cancel := context.WithTimeout(ctx, callLimit)
-	defer cancel()
-	return group.Backlog(ctx)
-}
-
-// watch returns once only this run's own copies are left.
-func (r *redrive) watch(ctx context.Context, group driver.Group, consumer *engine.Consumer) error {
-	began := time.Now()
-	for backoff.Sleep(ctx, 100*time.Millisecond) {
-		var held, active int
-		var lastSeen time.Time
-		// Before the count, so that every letter held is in it.
-		r.locked(func() { held, active, lastSeen = len(r.held), r.active, r.lastSeen })
-		backlog, err := r.backlog(ctx, group)
-		switch {
-		case err != nil:
-			return err
-		case active > 0:
-		case backlog >= 0 && backlog <= int64(held):
-			return nil
-		case lastSeen.IsZero() && backlog > 0 && time.Since(began) < firstQuiet:
-		case r.quietSince(began):
-			return consumer.Health()
+func (m *mover) tally(batch []stored) error {
+	for i := range batch {
+		switch l := &batch[i]; {
+		case !l.ours:
+			m.result.Skipped++
+		case !l.wanted:
+			m.result.Kept++
+		case m.run.DryRun:
+			m.result.Done++
 		}
 	}
+	m.progress.Read, m.progress.Done = m.progress.Read+len(batch), m.result.Done
+	m.run.report(m.progress)
 	return nil
 }
 
-func (r *redrive) quietSince(began time.Time) bool {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	return r.active == 0 && min(time.Since(began), time.Since(r.lastSeen)) > quiet
-}
-
-func (r *redrive) locked(do func()) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	do()
-}
-
-// keep leaves a letter unacknowledged for the rest of the run.
-func keep(why error) error { return broker.Defer(why, 24*time.Hour) }
-
-func (r *redrive) handle(ctx context.Context, m *engine.Message) error {
-	ctx, cancel := context.WithDeadline(ctx, m.Deadline)
-	defer cancel()
-	r.locked(func() { r.active++ })
-	defer r.locked(func() { r.active, r.lastSeen = r.active-1, time.Now() })
-
-	failure, known := wire.ReadFailure(m.Headers)
-	// A letter that the broker itself dead-lettered names no group, but the topic may.
-	ours := failure.Topic == r.cfg.Topic && failure.Group == r.cfg.Group ||
-		!known && r.cfg.DeadLetterTopic == wire.DeadLetterTopic(r.cfg.Topic, r.cfg.Group)
-	var err error
-	count := &r.result.Skipped
-	switch {
-	case m.Redrive == r.run:
-		r.locked(func() { r.held[letter{m.ID, failure.Last.UnixNano()}] = true })
-		return keep(errors.New("this redrive has had the letter already"))
-	case ours:
-		count, err = &r.result.Moved, r.private.PublishOne(ctx, new(r.layout.ForRedrive(m.Raw, &m.Received, r.run)))
-	case !r.driver.Abilities().History: // acknowledging removes it for its own group too, so put it back first
-		var p *send.Pipeline
-		if p, err = r.topics.Get(ctx, driver.TopicSpec{Name: r.cfg.DeadLetterTopic, DeadLetters: true}); err == nil {
-			err = p.PublishOne(ctx, new(r.layout.ForRotation(m.Raw, &m.Received, r.run)))
+func (m *mover) discard(_ context.Context, batch []stored) ([]bool, error) {
+	gone := make([]bool, len(batch))
+	for i := range batch {
+		if gone[i] = batch[i].wanted; gone[i] {
+			m.result.Done++
+			m.pacer.spent++
 		}
 	}
-	if err != nil {
-		r.stop(fmt.Errorf("the letter %.200q stays where it is: %w", m.ID, err))
-		return keep(err)
+	return gone, nil
+}
+
+// send gives a batch's wanted letters back to the group.
+func (m *mover) send(ctx context.Context, batch []stored) (gone []bool, failure error) {
+	gone = make([]bool, len(batch))
+	var records []driver.Record
+	var of []int // the letter of each record, or -1 for one that is sent ahead of its place
+	for i := range batch {
+		l := &batch[i]
+		if l.wanted = l.wanted && m.order.covers(l); !l.wanted {
+			continue
+		}
+		earlier, sent, err := m.order.before(l)
+		if err != nil {
+			return gone, err
+		}
+		for _, r := range earlier {
+			records, of = append(records, r), append(of, -1)
+		}
+		if !sent {
+			records = append(records, m.layout.ForRedrive(l.raw, &l.received, m.mark))
+			of = append(of, i)
+		}
+		gone[i] = sent
 	}
-	r.locked(func() { *count++ })
-	return nil
+	errs := m.private.Publish(ctx, len(records), func(i int, r *driver.Record) error {
+		*r = records[i]
+		return m.private.Check(r, 0)
+	})
+	if errs != nil {
+		clear(gone) // one that was to go ahead within this batch may be among the failures
+	}
+	m.pacer.spent += len(records)
+	for j, i := range of {
+		if errs != nil && errs[j] != nil {
+			if failure == nil {
+				failure = fmt.Errorf("the letter %.200q stays where it is: %w", batch[max(i, 0)].received.ID, errs[j])
+			}
+			continue
+		}
+		if m.result.Done++; i >= 0 {
+			gone[i] = true
+		}
+	}
+	return gone, failure
+}
+
+func (m *mover) moveParked(ctx context.Context) error {
+	return m.parked(ctx, m.selection, func(l *Letter) error {
+		if !m.run.DryRun {
+			release := m.cfg.Parking.Discard
+			if m.sends {
+				release = m.cfg.Parking.Redrive
+			}
+			if _, err := m.pacer.wait(ctx, 1); err != nil {
+				return err
+			}
+			if err := release(ctx, l.Ref); err != nil {
+				return err
+			}
+			m.pacer.spent += 1 + l.Behind
+		}
+		m.result.Done++
+		m.result.Parked++
+		m.progress.Read, m.progress.Done = m.progress.Read+1, m.result.Done
+		m.run.report(m.progress)
+		return nil
+	})
+}
+
+// A pacer keeps to a rate by waiting between batches, while nothing is held.
+type pacer struct {
+	rate  float64
+	spent int // since the last wait
+	last  time.Time
+}
+
+func newPacer(run Run) (pacer, error) {
+	if !(run.Rate >= 0) {
+		return pacer{}, errors.New("the Rate cannot be negative: use 0 for no limit")
+	}
+	return pacer{rate: run.Rate}, nil
+}
+
+// wait pays for what was spent, and returns the size of the next batch: a tenth of a second's worth.
+func (p *pacer) wait(ctx context.Context, limit int) (int, error) {
+	if p.rate == 0 {
+		return limit, ctx.Err()
+	}
+	const longest = float64(24 * time.Hour)
+	if owed := time.Duration(min(float64(p.spent)/p.rate*float64(time.Second), longest)) - time.Since(p.last); p.spent > 0 && owed > 0 {
+		backoff.Sleep(ctx, owed)
+	}
+	p.spent, p.last = 0, time.Now()
+	return int(max(1, min(float64(limit), p.rate/10))), ctx.Err()
 }

@@ -1,0 +1,26 @@
+// Package admininbox shows the keys that an inbox has parked among package admin's dead letters.
+package admininbox
+
+import (
+	"context"
+	"iter"
+
+	"github.com/ferry/ferry/broker/admin"
+	"github.com/ferry/ferry/inbox"
+)
+
+// Parking returns the value for admin.Config.Parking.
+func Parking(in *inbox.Inbox) admin.Parking { return parking{in} }
+
+type parking struct{ *inbox.Inbox }
+
+func (p parking) Parked(ctx context.Context) iter.Seq2[admin.Letter, error] {
+	return func(yield func(admin.Letter, error) bool) {
+		for key, err := range p.Inbox.Parked(ctx) {
+			// A key that has been released is as good as redriven.
+			if !key.Redriving && !yield(admin.Letter{Ref: key.Ref, Message: key.Message, Failure: key.Failure, Parked: true, Behind: key.Behind}, err) {
+				return
+			}
+		}
+	}
+}

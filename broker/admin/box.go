@@ -1,0 +1,222 @@
+package admin
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"time"
+
+	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/broker/internal/backoff"
+)
+
+// busyLimit is how long to wait for another reader of a queue. It outlasts the lease of one that was killed.
+const busyLimit = time.Minute
+
+// A box is an open dead-letter topic.
+type box struct {
+	*Client
+	selection *Selection
+	letters   driver.Letters
+	queue     driver.LetterQueue // the same, unless it is a log
+	removes   bool
+}
+
+// withLetters opens a selection's dead-letter topic for the length of a call.
+func (c *Client) withLetters(ctx context.Context, s *Selection, removes bool, use func(*box) error) error {
+	if err := c.operable(); err != nil {
+		return err
+	}
+	spec := c.letterSpec(*s)
+	spec.Removes, spec.Selects = removes, removes && s.Filter != Filter{}
+	open := func(ctx context.Context) (driver.Letters, error) { return c.op.OpenLetters(ctx, spec) }
+	letters, err := bounded(ctx, open)
+	for giveUp := time.Now().Add(busyLimit); errors.Is(err, driver.ErrBusy) && time.Now().Before(giveUp) && backoff.Sleep(ctx, 250*time.Millisecond); {
+		letters, err = bounded(ctx, open)
+	}
+	switch missing := errors.Is(err, broker.ErrNotFound); {
+	case missing && c.cfg.Parking != nil && c.groupExists(ctx, s): // a group with an inbox needs no such topic
+		return nil
+	case missing:
+		return errNoLetters(spec.Topic)
+	case err != nil:
+		return errors.Join(ctx.Err(), err)
+	}
+	b := &box{Client: c, selection: s, letters: letters, removes: removes}
+	b.queue, _ = letters.(driver.LetterQueue)
+	err = use(b)
+	return errors.Join(err, regardless(ctx, letters.Close))
+}
+
+func (c *Client) groupExists(ctx context.Context, s *Selection) bool {
+	_, err := c.groupState(ctx, s.Topic, s.Group, s.Options)
+	return !errors.Is(err, broker.ErrNotFound)
+}
+
+// A walk is one pass over the letters.
+type walk struct {
+	// mark goes on the copies that the walk makes, so that it does not chase them. It is random if empty.
+	mark string
+	// pace, if set, waits before each batch and may lower its size.
+	pace func(ctx context.Context, limit int) (int, error)
+	// take, if set, deals with some of a batch and says which, even beside an error. They are removed.
+	take func(ctx context.Context, batch []stored) ([]bool, error)
+	// settled sees each batch once the broker needs nothing more for it.
+	settled func(batch []stored) error
+}
+
+// walk visits each letter that was there at the start, once. A batch that has
+// been read is settled even if the context ends, so that stopping repeats nothing.
+func (b *box) walk(ctx context.Context, w walk) (err error) {
+	if w.mark == "" {
+		w.mark = rand.Text()
+	}
+	var t turn
+	if b.queue != nil {
+		if t, err = bounded(ctx, b.beginTurn); err != nil {
+			return err
+		}
+		defer func() { err = errors.Join(err, regardless(ctx, b.queue.Release)) }()
+	}
+	for size := newBatchSize(); !t.over(); {
+		limit := t.limit(size.limit)
+		if w.pace != nil {
+			if limit, err = w.pace(ctx, limit); err != nil {
+				return err
+			}
+		}
+		deliveries, err := next(ctx, b.letters, limit, true)
+		if errors.Is(err, io.EOF) {
+			return nil
+		} else if err != nil {
+			return err
+		}
+		size.adjust(deliveries)
+		batch := make([]stored, len(deliveries))
+		for i := range deliveries {
+			batch[i] = b.read(b.selection, b.selection.DeadLetterTopic, &deliveries[i])
+		}
+		if b.queue != nil {
+			batch = t.admit(batch, w.mark)
+		}
+		if err = b.settle(context.WithoutCancel(ctx), batch, &w); err == nil {
+			err = w.settled(batch)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// settle removes what the walk takes, and puts the rest of a queue's batch back.
+func (b *box) settle(ctx context.Context, batch []stored, w *walk) (err error) {
+	gone := make([]bool, len(batch))
+	if w.take != nil {
+		gone, err = w.take(ctx, batch)
+	}
+	if b.queue != nil && err == nil {
+		err = regardless(ctx, func(ctx context.Context) error { return b.putBack(ctx, batch, gone, w.mark) })
+	}
+	var remove []driver.Delivery
+	for i := range batch {
+		// In a log, each group has its own view of a shared topic.
+		if gone[i] || b.queue == nil && b.removes && !batch[i].ours {
+			remove = append(remove, *batch[i].raw)
+		}
+	}
+	if len(remove) == 0 {
+		return err
+	}
+	return errors.Join(err, regardless(ctx, func(ctx context.Context) error { return b.letters.Remove(ctx, remove) }))
+}
+
+// errPutBack marks a failure to write to the dead-letter queue.
+var errPutBack = errors.New("reading past a letter takes the right to write a copy to its queue, and the letter stays where it is")
+
+// putBack copies to the back of the queue each letter that is not gone, and notes those that are confirmed.
+func (b *box) putBack(ctx context.Context, batch []stored, gone []bool, mark string) (failure error) {
+	var records []driver.Record
+	var of []int
+	for i := range batch {
+		if !gone[i] {
+			if r, fits := b.rotation(&batch[i], mark); fits {
+				records, of = append(records, r), append(of, i)
+			}
+		}
+	}
+	back := b.queue.Back()
+	most := back.Traits().MaxBatch
+	if most == 0 {
+		most = 1024
+	}
+	for chunk := range slices.Chunk(records, most) {
+		errs := back.Send(ctx, chunk)
+		for j := range chunk {
+			if errs == nil || errs[j] == nil {
+				gone[of[j]] = true
+			} else if failure == nil {
+				failure = fmt.Errorf("%w: %w", errPutBack, errs[j])
+			}
+		}
+		if of = of[len(chunk):]; failure != nil {
+			break
+		}
+	}
+	return failure
+}
+
+// rotation copies a letter for the back of its queue. One with no room for the mark is held instead.
+func (b *box) rotation(l *stored, mark string) (r driver.Record, fits bool) {
+	r = b.layout.ForRotation(l.raw, &l.received, mark)
+	return r, b.queue.Back().Check(&r, 0) == nil
+}
+
+// A turn knows when a walk has been once round a queue. The zero value, for a log, never ends.
+type turn struct {
+	began time.Time
+	left  int64 // by the count at the start
+	exact bool
+	// stale counts the letters in a row that were not there at the start.
+	stale int
+}
+
+func (b *box) beginTurn(ctx context.Context) (t turn, err error) {
+	t.began = time.Now()
+	t.left, t.exact, err = b.queue.Count(ctx)
+	return t, err
+}
+
+func (t *turn) over() bool {
+	// An estimate can be too high or too low, and such a queue gives its keys in no fixed order.
+	const convincing, conclusive = 30, 5000
+	if t.exact {
+		return t.left <= 0
+	}
+	return t.left <= 0 && t.stale >= convincing || t.stale >= conclusive
+}
+
+func (t *turn) limit(size int) int {
+	if t.exact {
+		return int(min(int64(size), t.left))
+	}
+	return size
+}
+
+// admit drops the walk's own copies, which stay held until it ends.
+func (t *turn) admit(batch []stored, mark string) []stored {
+	return slices.DeleteFunc(batch, func(l stored) bool {
+		own := l.received.Redrive == mark
+		if !own || t.exact {
+			t.left--
+		}
+		if t.stale++; !own && (t.left >= 0 || !l.raw.Position.Stored.After(t.began)) {
+			t.stale = 0
+		}
+		return own
+	})
+}

@@ -1,0 +1,160 @@
+package admin
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/broker/internal/wire"
+)
+
+// TopicInfo is a topic and its groups.
+type TopicInfo struct {
+	Name  string `json:"name"`
+	Owner string `json:"owner,omitempty"`
+	// DeadLetters marks a dead-letter topic, by its name or by Config.Topology.
+	DeadLetters bool     `json:"dead_letters"`
+	Groups      []string `json:"groups"`
+}
+
+// Scope narrows a listing to one topic, to the groups of one name, or both. The
+// zero value is everything. With both, the broker need not be able to list.
+type Scope struct{ Topic, Group string }
+
+// Lag is how far behind one group is.
+type Lag struct {
+	Topic string `json:"topic"`
+	Group string `json:"group"`
+	Owner string `json:"owner,omitempty"`
+	// Backlog counts the messages that are not finished, whether waiting or held.
+	Backlog Maybe[int64] `json:"backlog"`
+	// Estimate means that Backlog may be too low.
+	Estimate bool `json:"estimate"`
+	// OldestAge is how long ago the oldest of them was stored, or 0 if there is none.
+	OldestAge Maybe[time.Duration] `json:"oldest_age_seconds"`
+	// Members counts the processes that are in the group now.
+	Members Maybe[int] `json:"members"`
+	// DeadLetters counts what waits in the group's dead-letter topic. If that is
+	// shared, it may include other groups' letters.
+	DeadLetters Maybe[int64] `json:"dead_letters"`
+	// Problem says why figures are unknown, if a request failed.
+	Problem string `json:"problem,omitempty"`
+}
+
+// Topics lists the broker's topics and their groups, in order of name. It leaves
+// out what Ferry makes for its own use.
+func (c *Client) Topics(ctx context.Context) ([]TopicInfo, error) {
+	topics, err := c.list(ctx, Scope{})
+	return topics, failed(err, "listing topics")
+}
+
+func (c *Client) list(ctx context.Context, scope Scope) ([]TopicInfo, error) {
+	if err := c.operable(); err != nil {
+		return nil, err
+	}
+	found := map[string][]string{scope.Topic: {scope.Group}}
+	if scope.Topic == "" || scope.Group == "" {
+		var err error
+		if found, err = bounded(ctx, c.op.List); errors.Is(err, broker.ErrUnsupported) && c.cfg.Topology != nil {
+			found = c.cfg.Topology.names()
+		} else if err != nil {
+			return nil, err
+		}
+	}
+	topics := []TopicInfo{}
+	for _, name := range slices.Sorted(maps.Keys(found)) {
+		groups := slices.DeleteFunc(append([]string{}, found[name]...), func(group string) bool {
+			return strings.HasPrefix(group, readerPrefix) || scope.Group != "" && group != scope.Group
+		})
+		if scope.Topic != "" && name != scope.Topic || scope.Group != "" && len(groups) == 0 {
+			continue
+		}
+		slices.Sort(groups)
+		owner, letters := c.cfg.Topology.describe(name)
+		topics = append(topics, TopicInfo{name, owner, letters || wire.IsDeadLetterTopic(name), slices.Compact(groups)})
+	}
+	switch {
+	case len(topics) > 0 || scope == Scope{}:
+		return topics, nil
+	case scope.Topic != "":
+		return nil, driver.Errorf(broker.ErrNotFound, "there is no topic %.200q%s", scope.Topic, suggest(scope.Topic, slices.Sorted(maps.Keys(found))))
+	}
+	return nil, driver.Errorf(broker.ErrNotFound, "no topic has a group %.200q", scope.Group)
+}
+
+// Lag measures the groups in a scope, in order of topic and group. A group that
+// cannot be measured has unknown figures and a Problem, unless it alone was asked for.
+func (c *Client) Lag(ctx context.Context, scope Scope) ([]Lag, error) {
+	topics, err := c.list(ctx, scope)
+	if err != nil {
+		return nil, failed(err, "measuring lag")
+	}
+	lags := []Lag{}
+	for _, t := range topics {
+		for _, group := range t.Groups {
+			lags = append(lags, Lag{Topic: t.Name, Group: group, Owner: c.cfg.Topology.group(t.Name, group).Owner})
+		}
+	}
+	errs := make([]error, len(lags))
+	each(len(lags), func(i int) {
+		if errs[i] = c.measure(ctx, &lags[i]); errs[i] != nil {
+			lags[i].Problem = errs[i].Error()
+		}
+	})
+	if scope.Topic != "" && scope.Group != "" && errs[0] != nil && !lags[0].Backlog.Known {
+		return nil, failed(errs[0], "measuring topic %.200q, group %.200q", scope.Topic, scope.Group)
+	}
+	return lags, ctx.Err()
+}
+
+func (c *Client) measure(ctx context.Context, l *Lag) error {
+	state, err := c.groupState(ctx, l.Topic, l.Group, nil)
+	if err != nil {
+		return err
+	}
+	l.Backlog, l.Estimate, l.Members = known(state.Backlog), state.Estimate, known(state.Members)
+	switch {
+	case state.Backlog == 0 && !state.Estimate:
+		l.OldestAge = known(time.Duration(0))
+	case !state.Oldest.IsZero(): // a clock that is ahead must not make a backlog look like none
+		l.OldestAge = known(max(time.Since(state.Oldest).Round(time.Millisecond), time.Millisecond))
+	}
+	n, err := c.countLetters(ctx, l.Topic, l.Group)
+	if err == nil {
+		l.DeadLetters = known(n)
+	} else if !errors.Is(err, broker.ErrNotFound) {
+		return err
+	}
+	return nil
+}
+
+// groupState takes names as the broker listed them, which Ferry may not be able to spell.
+func (c *Client) groupState(ctx context.Context, topic, group string, options []driver.Option) (driver.GroupState, error) {
+	return bounded(ctx, func(ctx context.Context) (driver.GroupState, error) {
+		spec := driver.GroupSpec{Topic: topic, Name: group, Options: options, Logger: c.cfg.Logger}
+		return c.op.Group(ctx, spec, c.cfg.Topology.group(topic, group).RetryTiers)
+	})
+}
+
+func (c *Client) topicState(ctx context.Context, name string, letters bool) (driver.TopicState, error) {
+	return bounded(ctx, func(ctx context.Context) (driver.TopicState, error) {
+		return c.op.Topic(ctx, driver.TopicSpec{Name: name, DeadLetters: letters})
+	})
+}
+
+func (c *Client) countLetters(ctx context.Context, topic, group string) (int64, error) {
+	return bounded(ctx, func(ctx context.Context) (int64, error) {
+		return c.op.CountLetters(ctx, c.letterSpec(Selection{Topic: topic, Group: group}))
+	})
+}
+
+func (c *Client) letterSpec(s Selection) driver.LetterSpec {
+	name := cmp.Or(s.DeadLetterTopic, c.cfg.Topology.group(s.Topic, s.Group).DeadLetterTopic, wire.DeadLetterTopic(s.Topic, s.Group))
+	return driver.LetterSpec{Topic: name, Reader: readerName(s.Topic, s.Group), Logger: c.cfg.Logger.With("topic", name)}
+}

@@ -1,0 +1,160 @@
+package admin
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"crypto/rand"
+	"encoding/gob"
+	"errors"
+	"fmt"
+	"hash/maphash"
+	"os"
+	"slices"
+
+	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/broker/driver"
+)
+
+// Looking through a queue moves its letters to the back. A look that stops early,
+// or a letter that arrives during one, leaves a key's letters out of order. So a
+// redrive first goes round once, and sets aside each letter that is behind a later
+// failure of its key. It then sends those just ahead of that later one.
+
+// orderSlots is the size of a table of each key's latest failure. Keys that share
+// a slot only cause a letter to be set aside needlessly.
+const orderSlots = 1 << 18
+
+// order is what a survey has learnt. A nil one leaves the letters as they come.
+type order struct {
+	box  *box
+	mark string // on the letters that the survey saw
+	late map[string][]lateLetter
+	file *os.File // has the late letters' records, and no name
+	size int64
+}
+
+type lateLetter struct {
+	ref    string
+	failed int64
+	at     int64 // in the file
+	size   int32
+	sent   bool
+}
+
+func (m *mover) survey(ctx context.Context, b *box) (*order, error) {
+	o := &order{box: b, mark: rand.Text(), late: map[string][]lateLetter{}}
+	latest, seed := make([]int64, orderSlots), maphash.MakeSeed()
+	progress := Progress{Total: m.progress.Total, Ordering: true}
+	err := b.walk(ctx, walk{mark: o.mark, settled: func(batch []stored) error {
+		for i := range batch {
+			l := &batch[i]
+			if !sortable(l) {
+				continue
+			}
+			slot, failed := &latest[maphash.String(seed, l.Message.Key)%orderSlots], l.Failure.Last.UnixNano()
+			if failed >= *slot {
+				*slot = failed
+			} else if err := o.setAside(l, m.layout.ForRedrive(l.raw, &l.received, m.mark)); err != nil {
+				return fmt.Errorf("setting a letter aside in the temporary directory: %w", err)
+			}
+		}
+		progress.Read += len(batch)
+		m.run.report(progress)
+		return nil
+	}})
+	if err != nil {
+		o.close()
+		if progress.Read == 0 && errors.Is(err, errPutBack) && errors.Is(err, broker.ErrRejected) {
+			m.cfg.Logger.Warn("ferry: redriving in the queue's own order", "reason", err)
+			return nil, nil
+		}
+		return nil, err
+	}
+	for _, letters := range o.late {
+		slices.SortStableFunc(letters, func(a, b lateLetter) int { return cmp.Compare(a.failed, b.failed) })
+	}
+	return o, nil
+}
+
+// sortable is false for a letter that the broker moved, whose time of failure is not known.
+func sortable(l *stored) bool { return l.wanted && l.Message.Key != "" && !l.Failure.First.IsZero() }
+
+// spooled is a record in the file. Gob cannot tell a nil body from an empty one.
+type spooled struct {
+	Record driver.Record
+	Nil    bool
+}
+
+func (o *order) setAside(l *stored, r driver.Record) (err error) {
+	if o.file == nil {
+		if o.file, err = os.CreateTemp("", "ferry-redrive-"); err != nil {
+			return err
+		}
+		_ = os.Remove(o.file.Name()) // where an open file cannot go, close removes it
+	}
+	var data bytes.Buffer
+	if err := gob.NewEncoder(&data).Encode(spooled{r, r.Body == nil}); err != nil {
+		return err
+	}
+	if _, err := o.file.Write(data.Bytes()); err != nil {
+		return err
+	}
+	key := l.Message.Key
+	o.late[key] = append(o.late[key], lateLetter{ref: l.Ref, failed: l.Failure.Last.UnixNano(), at: o.size, size: int32(data.Len())})
+	o.size += int64(data.Len())
+	return nil
+}
+
+// covers is false for a letter that came after the survey began, and so may be ahead of its predecessors.
+func (o *order) covers(l *stored) bool {
+	if o == nil || l.received.Redrive == o.mark {
+		return true
+	}
+	_, fits := o.box.rotation(l, o.mark)
+	return !fits
+}
+
+// before returns the unsent records that must precede a letter, and whether it has itself been sent that way.
+func (o *order) before(l *stored) (records []driver.Record, sent bool, err error) {
+	if o == nil || !sortable(l) {
+		return nil, false, nil
+	}
+	letters, failed := o.late[l.Message.Key], l.Failure.Last.UnixNano()
+	first, _ := slices.BinarySearchFunc(letters, failed, func(e lateLetter, t int64) int { return cmp.Compare(e.failed, t) })
+	for i := first; i < len(letters) && letters[i].failed == failed; i++ {
+		if own := &letters[i]; own.ref == l.Ref {
+			sent, own.sent, own.ref = own.sent, true, ""
+			break
+		}
+	}
+	from := first
+	for from > 0 && (!letters[from-1].sent || letters[from-1].failed == letters[first-1].failed) {
+		from--
+	}
+	for i := from; i < first; i++ {
+		if letters[i].sent {
+			continue
+		}
+		data := make([]byte, letters[i].size)
+		var s spooled
+		if _, err = o.file.ReadAt(data, letters[i].at); err == nil {
+			err = gob.NewDecoder(bytes.NewReader(data)).Decode(&s)
+		}
+		if err != nil {
+			return nil, false, fmt.Errorf("reading a letter that was set aside: %w", err)
+		}
+		if !s.Nil && s.Record.Body == nil {
+			s.Record.Body = []byte{}
+		}
+		records, letters[i].sent = append(records, s.Record), true
+	}
+	return records, sent, nil
+}
+
+func (o *order) close() {
+	if o != nil && o.file != nil {
+		_ = o.file.Close()
+		_ = os.Remove(o.file.Name())
+	}
+}

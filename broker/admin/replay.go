@@ -1,0 +1,231 @@
+package admin
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/broker/internal/send"
+	"github.com/ferry/ferry/broker/internal/wire"
+)
+
+// ErrLiveMembers means that a group cannot be moved, because members are or may be running.
+var ErrLiveMembers = errors.New("the group has live members")
+
+// SeekConfig says where to move a group. Set exactly one of Earliest, Latest, Time and Position.
+type SeekConfig struct {
+	Topic, Group string
+	// Options are the subscription's, if it has any.
+	Options []driver.Option
+	// Earliest is the oldest message retained. Latest skips the whole backlog.
+	Earliest, Latest bool
+	// Time is the first message stored at or after it.
+	Time time.Time
+	// Position is the next message to handle, as Tail gives it. Other partitions stay as they are.
+	Position *broker.Position
+	// Force goes ahead when the broker cannot tell whether the group has members. Known members are always refused.
+	Force bool
+	// DryRun makes the checks, and moves nothing.
+	DryRun bool
+}
+
+// SeekResult is a group's backlog on either side of a move.
+type SeekResult struct {
+	Before Maybe[int64] `json:"backlog_before"`
+	After  Maybe[int64] `json:"backlog_after"`
+}
+
+// Seek moves a group through its topic's history. Its members must be stopped, or
+// it fails with [ErrLiveMembers]: they would undo the move, or break a key's order.
+func (c *Client) Seek(ctx context.Context, cfg SeekConfig) (SeekResult, error) {
+	var result SeekResult
+	err := c.seek(ctx, cfg, &result)
+	return result, failed(err, "moving group %.200q of topic %.200q", cfg.Group, cfg.Topic)
+}
+
+func (c *Client) seek(ctx context.Context, cfg SeekConfig, result *SeekResult) error {
+	spec, err := c.groupSpec(cfg.Topic, cfg.Group, cfg.Options)
+	if err != nil {
+		return err
+	}
+	targets := 0
+	for _, set := range []bool{cfg.Earliest, cfg.Latest, !cfg.Time.IsZero(), cfg.Position != nil} {
+		if set {
+			targets++
+		}
+	}
+	switch {
+	case targets != 1:
+		return errors.New("say where to: exactly one of the earliest message, the latest, a time or a position")
+	case cfg.Time.After(time.Now()):
+		return fmt.Errorf("%s is in the future: check its time zone, or move to the latest message", cfg.Time.Format(time.RFC3339))
+	}
+	if err := c.needHistory(ctx, cfg.Topic); err != nil {
+		return err
+	}
+	state, err := c.groupState(ctx, cfg.Topic, cfg.Group, cfg.Options)
+	if err != nil {
+		return err
+	}
+	switch result.Before = known(state.Backlog); {
+	case state.Members > 0:
+		return fmt.Errorf("%w (%d): stop them first, or replay a time range, which is safe while they run", ErrLiveMembers, state.Members)
+	case state.Members < 0 && !cfg.Force:
+		return driver.Errorf(ErrLiveMembers, "%s cannot tell whether the group has live members: stop them all, then force the move", c.System())
+	case cfg.DryRun:
+		return nil
+	}
+	to := driver.Target{Start: driver.Start{Latest: cfg.Latest, Time: cfg.Time}, Position: cfg.Position}
+	// A move that stopped halfway would leave the partitions at different times.
+	if err := regardless(ctx, func(ctx context.Context) error { return c.op.Seek(ctx, spec, to) }); err != nil {
+		return err
+	}
+	if state, err = c.groupState(ctx, cfg.Topic, cfg.Group, cfg.Options); err == nil {
+		result.After = known(state.Backlog)
+	}
+	return nil
+}
+
+// needHistory refuses a topic whose past cannot be read, in the driver's words.
+func (c *Client) needHistory(ctx context.Context, topic string) error {
+	if err := c.operable(); err != nil || c.abilities.History {
+		return err
+	}
+	return c.browse(ctx, driver.BrowseSpec{Topic: topic, Follow: true}, nil, nil)
+}
+
+// ReplayConfig names a time range, and the group that is to handle it.
+type ReplayConfig struct {
+	Topic, Group string
+	// Options are the subscription's, if it has any.
+	Options []driver.Option
+	// Since and Until bound the time that the broker stored a message. Since is
+	// required. Until is exclusive, and is now by default.
+	Since, Until time.Time
+	// Create makes the group if it is missing. It then gets the range and whatever is published afterwards.
+	Create bool
+	Run
+}
+
+// ReplayResult says what a replay did, or in a dry run would do. It is true beside an error too.
+type ReplayResult struct {
+	Sent    int  `json:"sent"`
+	Created bool `json:"created"`
+}
+
+// Replay sends a copy of each message in a time range to one group alone, each
+// key's in order and with its ID unchanged. The group's members may be running.
+// It keeps no record of how far it came: a second call sends the range again.
+func (c *Client) Replay(ctx context.Context, cfg ReplayConfig) (ReplayResult, error) {
+	var result ReplayResult
+	err := c.replay(ctx, cfg, &result)
+	return result, failed(err, "replaying topic %.200q to group %.200q", cfg.Topic, cfg.Group)
+}
+
+func (c *Client) replay(ctx context.Context, cfg ReplayConfig, result *ReplayResult) error {
+	spec, err := c.groupSpec(cfg.Topic, cfg.Group, cfg.Options)
+	if err != nil {
+		return err
+	}
+	if cfg.Since.IsZero() {
+		return errors.New("the range has no start: give the time to replay from")
+	}
+	pace, err := newPacer(cfg.Run)
+	if err = errors.Join(err, checkRange(cfg.Since, cfg.Until)); err != nil {
+		return err
+	}
+	if err := c.needHistory(ctx, cfg.Topic); err != nil {
+		return err
+	}
+	private, err := c.openForReplay(ctx, spec, cfg, result)
+	if err != nil {
+		return err
+	}
+	if private != nil {
+		defer func() { _ = regardless(ctx, private.Close) }() // every publish has been waited for
+	}
+	var progress Progress
+	mark := rand.Text()
+	return c.browse(ctx, driver.BrowseSpec{Topic: cfg.Topic, Start: driver.Start{Time: cfg.Since}}, nil, func(batch []driver.Delivery) (bool, error) {
+		var records []driver.Record
+		for i := range batch {
+			var r wire.Received
+			c.layout.Decode(cfg.Topic, &batch[i], &r)
+			at := batch[i].Position.Stored
+			if at.IsZero() {
+				at = r.Time
+			}
+			// Times need not rise along a partition, so one past the range does not end it.
+			if !at.Before(cfg.Since.Truncate(time.Millisecond)) && (cfg.Until.IsZero() || at.Before(cfg.Until)) {
+				records = append(records, c.layout.ForRedrive(&batch[i], &r, mark))
+			}
+		}
+		err := sendPaced(ctx, private, records, &pace, &result.Sent)
+		progress.Read, progress.Done = progress.Read+len(batch), result.Sent
+		cfg.report(progress)
+		return true, err
+	})
+}
+
+// openForReplay returns the group's way in, or nil in a dry run.
+func (c *Client) openForReplay(ctx context.Context, spec driver.GroupSpec, cfg ReplayConfig, result *ReplayResult) (*send.Pipeline, error) {
+	_, err := c.groupState(ctx, cfg.Topic, cfg.Group, cfg.Options)
+	if errors.Is(err, broker.ErrNotFound) {
+		if _, err := c.topicState(ctx, cfg.Topic, false); err != nil {
+			return nil, err
+		}
+		if !cfg.Create {
+			return nil, driver.Errorf(broker.ErrNotFound, "the group does not exist: check its name, or ask for it to be created")
+		}
+		if err = nil; !cfg.DryRun {
+			spec.Start.Latest = true
+			err = c.createGroup(ctx, c.driver, spec)
+			if err == nil {
+				err = c.createTopic(ctx, c.driver, c.letterSpec(Selection{Topic: cfg.Topic, Group: cfg.Group}).Topic, true)
+			}
+		}
+		result.Created = err == nil
+	}
+	if err != nil || cfg.DryRun {
+		return nil, err
+	}
+	sender, err := bounded(ctx, func(ctx context.Context) (driver.Sender, error) { return c.driver.Private(ctx, spec) })
+	if err != nil {
+		return nil, err
+	}
+	return send.New(sender, send.DefaultTimeout), nil
+}
+
+// sendPaced counts the records that are confirmed, or all of them if there is nowhere to send.
+func sendPaced(ctx context.Context, to *send.Pipeline, records []driver.Record, pace *pacer, sent *int) error {
+	if to == nil {
+		*sent += len(records)
+		return nil
+	}
+	for len(records) > 0 {
+		n, err := pace.wait(ctx, len(records))
+		if err != nil {
+			return err
+		}
+		errs := to.Publish(context.WithoutCancel(ctx), n, func(i int, r *driver.Record) error {
+			*r = records[i]
+			return to.Check(r, 0)
+		})
+		for i := range n {
+			if errs == nil || errs[i] == nil {
+				*sent++
+			} else if err == nil {
+				err = errs[i]
+			}
+		}
+		if err != nil {
+			return err
+		}
+		records, pace.spent = records[n:], n
+	}
+	return nil
+}

@@ -1,0 +1,178 @@
+package admin
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/broker/internal/wire"
+)
+
+// Forever is the Retention that removes nothing.
+const Forever = driver.Forever
+
+// Topology is the topics and groups that should exist. Write one in Go, or read
+// one with [ParseTopology].
+type Topology struct {
+	Topics []Topic
+}
+
+// Topic is a topic that should exist. A zero setting is the driver's default and
+// is never drift. One that the broker lacks is noted in the plan, and ignored.
+type Topic struct {
+	Name string
+	// Owner is who to call. It stays in the topology; brokers do not store it.
+	Owner string
+	// Partitions are Kafka's and Pulsar's partitions, and the others' shards.
+	Partitions int
+	// Replicas hold each message, and MinInSync of them confirm it.
+	Replicas, MinInSync int
+	// Retention is how long messages are kept.
+	Retention time.Duration
+	// MaxLength bounds a stream, shard or queue, in messages. A full one refuses publishes.
+	MaxLength int64
+	Groups    []Group
+}
+
+// Group is a group that should exist, with its private way in and its dead-letter topic.
+type Group struct {
+	Name string
+	// Owner is the topic's by default.
+	Owner string
+	// Unordered and Filter must be as in the group's subscriptions.
+	Unordered bool
+	Filter    []string
+	// Latest makes a new group skip what the topic already holds.
+	Latest bool
+	// RetryTiers are the delays of the queues where long retries wait, on a broker that has such queues.
+	RetryTiers []time.Duration
+	// DeadLetterTopic is <topic>.<group>.dlq by default. Groups may share one.
+	DeadLetterTopic string
+	// DeadLetterOwner is the group's owner by default.
+	DeadLetterOwner string
+	// NoDeadLetters is for a group that discards what fails, or parks it in an inbox.
+	NoDeadLetters bool
+}
+
+// Validate reports every mistake in a topology. Plan and Apply call it.
+func (t *Topology) Validate() error {
+	var errs []error
+	t.validate(func(at place, problem string) {
+		where := fmt.Sprintf("topic %.200q", t.Topics[at.topic].Name)
+		if at.group >= 0 {
+			where += fmt.Sprintf(", group %.200q", t.Topics[at.topic].Groups[at.group].Name)
+		}
+		errs = append(errs, fmt.Errorf("ferry: %s: %s", where, problem))
+	})
+	return errors.Join(errs...)
+}
+
+// A place is a field of a topic, or of one of its groups, by its name in YAML.
+type place struct {
+	topic, group int
+	field        string
+}
+
+func (t *Topology) validate(report func(place, string)) {
+	topics := map[string]bool{}
+	for i, topic := range t.Topics {
+		at := place{topic: i, group: -1}
+		check := func(field string, wrong bool, format string, args ...any) {
+			if at.field = field; wrong {
+				report(at, fmt.Sprintf(format, args...))
+			}
+		}
+		checkErr := func(field string, err error) { check(field, err != nil, "%v", err) }
+
+		checkErr("name", wire.CheckName("topic's name", topic.Name))
+		check("name", topics[topic.Name], "the topic %q is listed twice: put all its groups under one", topic.Name)
+		topics[topic.Name] = topic.Name != ""
+		check("name", min(topic.Partitions, topic.Replicas, topic.MinInSync) < 0 || topic.Retention < 0 || topic.MaxLength < 0,
+			"a setting is negative: leave it out for the default")
+		check("min_in_sync", topic.Replicas > 0 && topic.MinInSync > topic.Replicas,
+			"min_in_sync is %d but replicas is %d, so no write could be confirmed: lower it", topic.MinInSync, topic.Replicas)
+		groups := map[string]bool{}
+		for j, g := range topic.Groups {
+			at.group = j
+			nameErr := wire.CheckName("group's name", g.Name)
+			checkErr("name", nameErr)
+			check("name", groups[g.Name], "the group %q is listed twice under this topic: keep one", g.Name)
+			groups[g.Name] = g.Name != ""
+			for _, pattern := range g.Filter {
+				checkErr("filter", wire.CheckPattern(pattern))
+			}
+			rising := true
+			for k, delay := range g.RetryTiers {
+				rising = rising && delay > 0 && (k == 0 || delay > g.RetryTiers[k-1])
+			}
+			check("retry_tiers", !rising, "the retry tiers must be positive and rise, as in 5s, 1m, 15m")
+			if letters := g.letters(topic.Name); letters == "" {
+				check("dead_letter_topic", g.DeadLetterTopic != "" || g.DeadLetterOwner != "", "the group has no dead letters, so it cannot name their topic or owner")
+			} else if g.DeadLetterTopic != "" || nameErr == nil && wire.CheckName("", topic.Name) == nil {
+				checkErr("dead_letter_topic", wire.CheckName("dead-letter topic", letters))
+				check("dead_letter_topic", letters == topic.Name, "the dead-letter topic is the topic itself, which would feed the group its own failures: name another")
+			}
+		}
+	}
+}
+
+// letters names a group's dead-letter topic, or is empty.
+func (g Group) letters(topic string) string {
+	if g.NoDeadLetters {
+		return ""
+	}
+	return cmp.Or(g.DeadLetterTopic, wire.DeadLetterTopic(topic, g.Name))
+}
+
+func (t *Topology) topics() []Topic {
+	if t == nil {
+		return nil
+	}
+	return t.Topics
+}
+
+// group returns a group with its owners filled in, or the zero Group.
+func (t *Topology) group(topic, name string) Group {
+	for _, candidate := range t.topics() {
+		if i := slices.IndexFunc(candidate.Groups, func(g Group) bool { return g.Name == name }); i >= 0 && candidate.Name == topic {
+			g := candidate.Groups[i]
+			g.Owner = cmp.Or(g.Owner, candidate.Owner)
+			g.DeadLetterOwner = cmp.Or(g.DeadLetterOwner, g.Owner)
+			return g
+		}
+	}
+	return Group{}
+}
+
+// describe returns a topic's owner, and whether some group sends its dead letters there.
+func (t *Topology) describe(name string) (owner string, letters bool) {
+	for _, topic := range t.topics() {
+		if topic.Name == name {
+			owner = cmp.Or(topic.Owner, owner)
+		}
+		for _, g := range topic.Groups {
+			if g.letters(topic.Name) == name {
+				owner, letters = cmp.Or(owner, g.DeadLetterOwner, g.Owner, topic.Owner), true
+			}
+		}
+	}
+	return owner, letters
+}
+
+// names maps every topic, of dead letters too, to its groups.
+func (t *Topology) names() map[string][]string {
+	names := map[string][]string{}
+	for _, topic := range t.topics() {
+		names[topic.Name] = nil
+		for _, g := range topic.Groups {
+			names[topic.Name] = append(names[topic.Name], g.Name)
+			if letters := g.letters(topic.Name); letters != "" && names[letters] == nil {
+				names[letters] = nil
+			}
+		}
+	}
+	return names
+}

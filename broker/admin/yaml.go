@@ -1,0 +1,320 @@
+package admin
+
+import (
+	"bytes"
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"os"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"go.yaml.in/yaml/v3"
+)
+
+const (
+	maxFileBytes = 4 << 20
+	// maxNodes bounds what aliases can expand to.
+	maxNodes    = 200_000
+	maxMistakes = 20
+)
+
+// FileError is one mistake in a topology file. ParseTopology joins all that it finds.
+type FileError struct {
+	File string
+	// Line counts from 1. It is 0 for a mistake in the file as a whole.
+	Line    int
+	Problem string
+}
+
+func (e *FileError) Error() string {
+	if e.Line == 0 {
+		return e.File + ": " + e.Problem
+	}
+	return fmt.Sprintf("%s:%d: %s", e.File, e.Line, e.Problem)
+}
+
+// LoadTopology is [ParseTopology] for a file.
+func LoadTopology(path string) (*Topology, error) {
+	f, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	data, err := io.ReadAll(io.LimitReader(f, maxFileBytes+1))
+	if err != nil {
+		return nil, err
+	}
+	return ParseTopology(path, data)
+}
+
+// ParseTopology reads and validates a topology in YAML, as UTF-8 or as UTF-16
+// with a byte-order mark. The name labels its errors, each a [*FileError].
+func ParseTopology(name string, data []byte) (*Topology, error) {
+	p := &parser{file: name, lines: map[place]int{}}
+	t := &Topology{}
+	if root := p.document(data); root != nil {
+		p.topology(root, t)
+	}
+	if len(p.errs) == 0 { // otherwise half-read values would add mistakes that are not there
+		t.validate(func(at place, problem string) {
+			p.fail(cmp.Or(p.lines[at], p.lines[place{at.topic, at.group, ""}]), "%s", problem)
+		})
+	}
+	if len(p.errs) > 0 {
+		return nil, errors.Join(p.errs...)
+	}
+	return t, nil
+}
+
+type parser struct {
+	file  string
+	errs  []error
+	lines map[place]int
+	nodes int
+}
+
+func (p *parser) fail(line int, format string, args ...any) {
+	if len(p.errs) < maxMistakes {
+		p.errs = append(p.errs, &FileError{p.file, line, fmt.Sprintf(format, args...)})
+	}
+}
+
+var syntaxError = regexp.MustCompile(`(?s)^yaml: (?:line (\d+): )?(.*)$`)
+
+// document returns the file's one document.
+func (p *parser) document(data []byte) (root *yaml.Node) {
+	if len(data) > maxFileBytes {
+		p.fail(0, "the file is over %d MiB, so it is not a topology", maxFileBytes>>20)
+		return nil
+	}
+	for decoder := yaml.NewDecoder(bytes.NewReader(data)); ; {
+		var doc yaml.Node
+		switch err := decoder.Decode(&doc); {
+		case errors.Is(err, io.EOF):
+			if root == nil {
+				p.fail(0, `the file is empty: begin with "version: 1" and "topics:"`)
+			}
+			return root
+		case err != nil:
+			p.failSyntax(err)
+			return nil
+		case len(doc.Content) == 0 || isNull(doc.Content[0]):
+		case root != nil:
+			p.fail(doc.Line, "a second document begins here: list all topics in one")
+			return nil
+		default:
+			root = doc.Content[0]
+		}
+	}
+}
+
+func (p *parser) failSyntax(err error) {
+	line, problem := 0, err.Error()
+	if m := syntaxError.FindStringSubmatch(problem); m != nil {
+		line, _ = strconv.Atoi(m[1]) // the library leaves out line 1
+		problem = m[2]
+	}
+	advice := "check the indentation at or after this line, and quote any text that has a colon or starts with a symbol"
+	switch {
+	case strings.Contains(problem, "UTF-") || strings.Contains(problem, "control characters"):
+		p.fail(0, "the file is not text in UTF-8 (%s): save it as UTF-8", problem)
+		return
+	case strings.Contains(problem, "tab character") || strings.Contains(problem, "cannot start any token"):
+		advice = "indent with spaces, not tabs, and quote any text that starts with @ or a backtick"
+	case strings.Contains(problem, "anchor") || strings.Contains(problem, "alphabetic or numeric"):
+		advice = "quote any text that starts with * or &"
+	}
+	p.fail(line, "%s: %s", problem, advice)
+}
+
+func isNull(n *yaml.Node) bool { return n.Kind == yaml.ScalarNode && n.Tag == "!!null" }
+
+// resolve follows an alias. It returns nil for a value that is left empty, or once the file has grown too large.
+func (p *parser) resolve(n *yaml.Node) *yaml.Node {
+	if p.nodes++; p.nodes == maxNodes {
+		p.fail(n.Line, "the aliases expand to over %d values: use fewer", maxNodes)
+	}
+	if n.Kind == yaml.AliasNode {
+		n = n.Alias
+	}
+	if p.nodes >= maxNodes || isNull(n) {
+		return nil
+	}
+	return n
+}
+
+// fields maps each name that a mapping may have to the reader of its value.
+type fields map[string]func(name string, value *yaml.Node)
+
+// mapping reads the fields of what, and records their lines under at.
+func (p *parser) mapping(n *yaml.Node, what string, at place, known fields) {
+	p.lines[at] = n.Line
+	p.merge(n, what, at, known, map[string]bool{}, 0)
+}
+
+func (p *parser) merge(n *yaml.Node, what string, at place, known fields, overridden map[string]bool, depth int) {
+	if n.Kind != yaml.MappingNode {
+		p.fail(n.Line, `%s must be lines of "field: value", with a space after each colon; its fields are %s`, what, strings.Join(slices.Sorted(maps.Keys(known)), ", "))
+		return
+	}
+	const deepest = 8
+	seen := map[string]int{}
+	var merged []*yaml.Node
+	for i := 0; i+1 < len(n.Content); i += 2 {
+		key, value := n.Content[i], p.resolve(n.Content[i+1])
+		name := key.Value
+		switch read := known[name]; {
+		case key.Tag == "!!merge" && value != nil && value.Kind == yaml.SequenceNode:
+			merged = append(merged, value.Content...)
+		case key.Tag == "!!merge" && value != nil:
+			merged = append(merged, value)
+		case strings.HasPrefix(name, "x-"): // a place for anchors
+		case read == nil:
+			p.fail(key.Line, "%s has no field %.60q%s", what, name, hint(name, known))
+		case seen[name] > 0:
+			p.fail(key.Line, `%s is given twice, first on line %d: keep one, or begin the next item with "- "`, name, seen[name])
+		default:
+			if seen[name] = key.Line; value != nil && !overridden[name] {
+				p.lines[place{at.topic, at.group, name}] = key.Line
+				read(name, value)
+			}
+			overridden[name] = true
+		}
+	}
+	for _, m := range merged {
+		if m = p.resolve(m); m != nil && depth == deepest {
+			p.fail(m.Line, "merges go more than %d deep, or in a circle", deepest)
+		} else if m != nil {
+			p.merge(m, what, at, known, overridden, depth+1)
+		}
+	}
+}
+
+func (p *parser) list(n *yaml.Node, name string, read func(*yaml.Node)) {
+	if n.Kind != yaml.SequenceNode {
+		p.fail(n.Line, `%s must be a list, with each item beginning "- name: "`, name)
+		return
+	}
+	for _, item := range n.Content {
+		if item = p.resolve(item); item != nil {
+			read(item)
+		}
+	}
+}
+
+func (p *parser) topology(root *yaml.Node, t *Topology) {
+	version := 0
+	p.mapping(root, "the file", place{-1, -1, ""}, fields{
+		"version": func(name string, n *yaml.Node) {
+			if number(p, &version)(name, n); version > FormatVersion {
+				p.fail(n.Line, "version %d is newer than this Ferry reads: upgrade it, or write version %d", version, FormatVersion)
+			}
+		},
+		"topics": func(name string, n *yaml.Node) {
+			p.list(n, name, func(n *yaml.Node) { t.Topics = append(t.Topics, p.topic(n, len(t.Topics))) })
+		},
+	})
+	if len(t.Topics) == 0 && len(p.errs) == 0 {
+		p.fail(root.Line, `the file lists no topics: add "topics:" and "- name: orders"`)
+	}
+}
+
+func (p *parser) topic(n *yaml.Node, index int) (t Topic) {
+	p.mapping(n, "a topic", place{index, -1, ""}, fields{
+		"name": p.text(&t.Name), "owner": p.text(&t.Owner),
+		"partitions": number(p, &t.Partitions), "replicas": number(p, &t.Replicas), "min_in_sync": number(p, &t.MinInSync),
+		"max_length": number(p, &t.MaxLength),
+		"retention": func(name string, n *yaml.Node) {
+			if t.Retention = Forever; !strings.EqualFold(n.Value, "forever") {
+				t.Retention = p.duration(name, n)
+			}
+		},
+		"groups": func(name string, n *yaml.Node) {
+			p.list(n, name, func(n *yaml.Node) { t.Groups = append(t.Groups, p.group(n, index, len(t.Groups))) })
+		},
+	})
+	return t
+}
+
+func (p *parser) group(n *yaml.Node, topic, index int) (g Group) {
+	p.mapping(n, "a group", place{topic, index, ""}, fields{
+		"name": p.text(&g.Name), "owner": p.text(&g.Owner),
+		"unordered": p.choice(&g.Unordered, "false", "true"), "start": p.choice(&g.Latest, "earliest", "latest"),
+		"filter": p.values(func(name string, n *yaml.Node) {
+			g.Filter = append(g.Filter, "")
+			p.text(&g.Filter[len(g.Filter)-1])(name, n)
+		}),
+		"retry_tiers":       p.values(func(name string, n *yaml.Node) { g.RetryTiers = append(g.RetryTiers, p.duration(name, n)) }),
+		"dead_letter_owner": p.text(&g.DeadLetterOwner),
+		"dead_letter_topic": func(name string, n *yaml.Node) {
+			if p.text(&g.DeadLetterTopic)(name, n); strings.EqualFold(g.DeadLetterTopic, "none") {
+				g.DeadLetterTopic, g.NoDeadLetters = "", true
+			} else if n.Tag == "!!bool" {
+				p.fail(n.Line, "%s is a topic's name, or none: leave it out for the default", name)
+			}
+		},
+	})
+	return g
+}
+
+// values reads a list, or a lone value as a list of one.
+func (p *parser) values(read func(string, *yaml.Node)) func(string, *yaml.Node) {
+	return func(name string, n *yaml.Node) {
+		if n.Kind != yaml.SequenceNode {
+			if strings.Contains(n.Value, ",") {
+				p.fail(n.Line, "%s has commas: put the list in brackets, as [%.60s]", name, n.Value)
+				return
+			}
+			read(name, n)
+			return
+		}
+		p.list(n, name, func(n *yaml.Node) { read(name, n) })
+	}
+}
+
+func (p *parser) text(into *string) func(string, *yaml.Node) {
+	return func(name string, n *yaml.Node) {
+		if *into = n.Value; n.Kind != yaml.ScalarNode {
+			p.fail(n.Line, "%s must be a single value, on the same line", name)
+		}
+	}
+}
+
+func (p *parser) choice(into *bool, no, yes string) func(string, *yaml.Node) {
+	return func(name string, n *yaml.Node) {
+		if *into = strings.EqualFold(n.Value, yes); !*into && !strings.EqualFold(n.Value, no) {
+			p.fail(n.Line, "%s is %.60q: write %s or %s", name, n.Value, no, yes)
+		}
+	}
+}
+
+func number[T int | int64](p *parser, into *T) func(string, *yaml.Node) {
+	return func(name string, n *yaml.Node) {
+		v, err := strconv.ParseInt(strings.ReplaceAll(n.Value, "_", ""), 10, 32)
+		if *into = T(v); err != nil || v < 1 {
+			p.fail(n.Line, "%s is %.60q: write a whole number from 1 to 2147483647, or leave it out for the default", name, n.Value)
+		}
+	}
+}
+
+var days = regexp.MustCompile(`^(\d{1,5})d(.*)$`)
+
+// duration reads Go's form, which may begin with a number of days.
+func (p *parser) duration(name string, n *yaml.Node) time.Duration {
+	text, whole := n.Value, time.Duration(0)
+	if m := days.FindStringSubmatch(text); m != nil {
+		count, _ := strconv.Atoi(m[1]) // it is five digits at most
+		text, whole = cmp.Or(m[2], "0"), time.Duration(count)*24*time.Hour
+	}
+	d, err := time.ParseDuration(text)
+	if err != nil || d < 0 || d+whole <= 0 {
+		p.fail(n.Line, "%s is %.60q: write a positive number and its unit (d, h, m, s or ms), as in 7d or 1h30m", name, n.Value)
+	}
+	return d + whole
+}

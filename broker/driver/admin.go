@@ -1,0 +1,183 @@
+package driver
+
+import (
+	"context"
+	"math"
+	"net"
+	"strings"
+	"time"
+)
+
+// Operable is a Driver that package admin can operate. A driver that wraps
+// another stays operable by having a method Unwrap() Driver.
+type Operable interface {
+	// Operator does no I/O. What it returns lasts as long as the driver.
+	Operator(OperatorConfig) Operator
+}
+
+// OperatorConfig holds what only an operator needs.
+type OperatorConfig struct {
+	// ManagementURL is the broker's HTTP API, where the driver has no setting for it.
+	ManagementURL string
+}
+
+// Operator reports facts about a broker and makes the changes that an operator
+// asks for. Its methods may be called concurrently. What the broker cannot do is
+// ErrUnsupported, with the way out, and what is missing is ErrNotFound. Looking
+// creates nothing and moves no group.
+type Operator interface {
+	// Server describes the cluster and the connection to it.
+	Server(ctx context.Context) (ServerState, error)
+
+	// List maps every topic to its groups, by Ferry's names and without the
+	// topics that belong to a group's private way in.
+	List(ctx context.Context) (map[string][]string, error)
+
+	// Topic describes a topic.
+	Topic(ctx context.Context, spec TopicSpec) (TopicState, error)
+
+	// Group describes a group. Of the spec, only Topic, Name, Options and Logger count.
+	// Tiers are the delays to look for, where the broker cannot list its own.
+	Group(ctx context.Context, spec GroupSpec, tiers []time.Duration) (GroupState, error)
+
+	// Shaped returns a view of the driver whose Topic and Group create with these
+	// settings, and the part of them that it honours. The view is never closed.
+	Shaped(Shape) (Driver, Shape, error)
+
+	// Browse reads a topic without a group. Closing leaves nothing in the broker.
+	Browse(ctx context.Context, spec BrowseSpec) (Reader, error)
+
+	// Seek moves an existing group, which has no members.
+	Seek(ctx context.Context, spec GroupSpec, to Target) error
+
+	// CountLetters counts what OpenLetters would give, cheaply. -1 is unknown.
+	CountLetters(ctx context.Context, spec LetterSpec) (int64, error)
+
+	// OpenLetters returns a LetterLog or a LetterQueue.
+	OpenLetters(ctx context.Context, spec LetterSpec) (Letters, error)
+}
+
+// Forever is the retention that removes nothing.
+const Forever time.Duration = math.MaxInt64
+
+// Shape is a topic's settings. A zero field is the driver's default, or unknown.
+type Shape struct {
+	// Partitions are partitions or shards.
+	Partitions          int
+	Replicas, MinInSync int
+	Retention           time.Duration
+	// MaxLength is a limit in messages, or -1 for none.
+	MaxLength int64
+	// Tiers are the fixed delays of a group's waiting queues.
+	Tiers []time.Duration
+}
+
+// ServerState describes a cluster.
+type ServerState struct {
+	// Addresses are the host:port pairs that the driver connects to.
+	Addresses []string
+	Encrypted bool
+	// Nodes is how many could hold a copy of a message, or 0 if that is unknown.
+	Nodes  int
+	Faults []Fault
+}
+
+// Loopback reports whether every address is this machine's.
+func (s ServerState) Loopback() bool {
+	for _, address := range s.Addresses {
+		host, _, err := net.SplitHostPort(address)
+		if err != nil {
+			host = address
+		}
+		if !strings.EqualFold(host, "localhost") && !net.ParseIP(host).IsLoopback() {
+			return false
+		}
+	}
+	return len(s.Addresses) > 0
+}
+
+// TopicState describes a topic.
+type TopicState struct {
+	Shape
+	Faults []Fault
+}
+
+// GroupState describes a group.
+type GroupState struct {
+	// Shape has the settings that the broker keeps with the group, not the topic.
+	Shape
+	// Backlog counts unfinished messages, and Members the live processes. -1 is unknown.
+	Backlog int64
+	Members int
+	// Estimate means that Backlog may be too low.
+	Estimate bool
+	// Oldest is when the oldest unfinished message was stored, if that is known.
+	Oldest time.Time
+	// Lanes is the most members that can work at once, or 0 for any number.
+	Lanes int
+	// Unorderable means that the group was made in a form that cannot keep order.
+	Unorderable bool
+	// NoPrivate means that the group lacks its private way in.
+	NoPrivate bool
+	Faults    []Fault
+}
+
+// Fault is a risk that only the driver can recognise.
+type Fault struct {
+	// Check is one of the Check constants.
+	Check string
+	Level Level
+	// Problem says what is wrong and what follows from it, and Mend what to do.
+	Problem, Mend string
+}
+
+// Level is how much a Fault matters.
+type Level int
+
+// The levels, in rising order.
+const (
+	// Notice is worth knowing.
+	Notice Level = iota
+	// ProductionRisk is a Risk, except on a developer's own machine.
+	ProductionRisk
+	// Risk can lose or delay messages after some further event.
+	Risk
+	// Harm loses or withholds messages as things stand.
+	Harm
+)
+
+// The checks that drivers make. Their names are part of doctor's output.
+const (
+	CheckReplication   = "replication"
+	CheckMinInSync     = "min-isr"
+	CheckClassicQueue  = "classic-queue"
+	CheckUnbounded     = "unbounded"
+	CheckDeliveryLimit = "delivery-limit"
+	CheckVisibility    = "visibility-timeout"
+	CheckDrops         = "drops-messages"
+	CheckDurability    = "durability"
+	CheckNoConsumer    = "no-consumer"
+	CheckSkipped       = "not-checked"
+)
+
+// BrowseSpec says what part of a topic to read.
+type BrowseSpec struct {
+	Topic string
+	Start Start
+	// Follow waits for new messages. Otherwise reading ends where the topic ended at the start.
+	Follow bool
+}
+
+// Reader yields deliveries to one goroutine, each partition's in order.
+type Reader interface {
+	// Next returns from one to about limit deliveries, which the caller may keep, or io.EOF.
+	Next(ctx context.Context, limit int) ([]Delivery, error)
+	Close(ctx context.Context) error
+}
+
+// Target is where a group moves to: Start, unless Position is set.
+type Target struct {
+	Start
+	// Position is the next message to handle. Other partitions stay as they are.
+	Position *Position
+}

@@ -1,0 +1,48 @@
+package driver
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+)
+
+// LetterSpec names one group's view of a dead-letter topic.
+type LetterSpec struct {
+	Topic string
+	// Reader is the name under which a log records the letters that are dealt
+	// with. It is also the GroupSpec.Name of that view as an Inspect group.
+	Reader string
+	// Removes says that Remove will be called, and Selects that it may leave some letters out.
+	Removes, Selects bool
+	// Logger is never nil.
+	Logger *slog.Logger
+}
+
+// Letters is an open dead-letter topic, for one goroutine.
+type Letters interface {
+	// Next returns at most limit letters, oldest first, or io.EOF.
+	Reader
+	// Remove makes sure that letters from the latest Next are not given again.
+	Remove(ctx context.Context, letters []Delivery) error
+}
+
+// LetterLog is Letters that can be read without taking them. It ends where the
+// topic ended when it was opened, and Remove affects no other reader.
+type LetterLog = Letters
+
+// LetterQueue is Letters that can only be read from the front. Package admin
+// looks through it by putting a copy of each at the back. Opening one fails with
+// ErrBusy while another process has it open, and Close releases what it holds.
+type LetterQueue interface {
+	// Next holds what it returns. It gives io.EOF when nothing is available just now.
+	Letters
+	// Count counts the letters. If it is not exact, Next may block letters behind one that is held.
+	Count(ctx context.Context) (n int64, exact bool, err error)
+	// Back writes to the end of the queue, and to nowhere else.
+	Back() Sender
+	// Release gives back the letters that were not removed.
+	Release(ctx context.Context) error
+}
+
+// ErrBusy means that another process has the letters open.
+var ErrBusy = errors.New("in use")
