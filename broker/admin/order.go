@@ -124,18 +124,15 @@ func (o *order) before(l *stored) (records []driver.Record, sent bool, err error
 	first, _ := slices.BinarySearchFunc(letters, failed, func(e lateLetter, t int64) int { return cmp.Compare(e.failed, t) })
 	for i := first; i < len(letters) && letters[i].failed == failed; i++ {
 		if own := &letters[i]; own.ref == l.Ref {
-			sent, own.sent, own.ref = own.sent, true, ""
+			sent, own.sent, own.ref, first = own.sent, true, "", i
 			break
 		}
 	}
-	from := first
-	for from > 0 && (!letters[from-1].sent || letters[from-1].failed == letters[first-1].failed) {
+	from := first // those that have been sent always come first
+	for from > 0 && !letters[from-1].sent {
 		from--
 	}
 	for i := from; i < first; i++ {
-		if letters[i].sent {
-			continue
-		}
 		data := make([]byte, letters[i].size)
 		var s spooled
 		if _, err = o.file.ReadAt(data, letters[i].at); err == nil {

@@ -6,6 +6,7 @@ import (
 	"maps"
 	"slices"
 	"sort"
+	"strings"
 	"time"
 
 	"github.com/ferry/ferry/broker/driver"
@@ -29,7 +30,7 @@ func (o operator) List(context.Context) (map[string][]string, error) {
 	defer o.mu.Unlock()
 	names := map[string][]string{}
 	for name, t := range o.topics {
-		names[name] = slices.Collect(maps.Keys(t.groups))
+		names[name] = slices.DeleteFunc(slices.Collect(maps.Keys(t.groups)), func(g string) bool { return strings.HasPrefix(g, tableGroup) })
 	}
 	return names, nil
 }
