@@ -17,12 +17,14 @@ const dialTimeout = 10 * time.Second
 // Proxy forwards connections to one target. Its methods are safe for concurrent use.
 type Proxy struct {
 	listener net.Listener
-	target   string
+	cancel   context.CancelFunc
 	running  sync.WaitGroup
 
 	mu          sync.Mutex
 	changed     *sync.Cond // a blackhole lifted, or a link closed
 	links       map[*link]struct{}
+	target      string
+	delay       time.Duration
 	accepted    int
 	refuse      bool
 	blackhole   bool
@@ -32,28 +34,50 @@ type Proxy struct {
 // A link is one client's connection and its twin to the target.
 type link struct {
 	client, server *net.TCPConn // server is nil until dialled
+	target         string
 	closed         bool
 }
 
 // Start runs a proxy to target (host:port) until the test ends.
 func Start(t testing.TB, target string) *Proxy {
 	t.Helper()
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	p, err := Listen()
 	if err != nil {
 		t.Fatalf("proxy: %v", err)
 	}
-	p := &Proxy{listener: listener, target: target, links: map[*link]struct{}{}}
-	p.changed = sync.NewCond(&p.mu)
-	ctx, cancel := context.WithCancel(context.Background())
-	p.running.Go(func() { p.accept(ctx) })
-	t.Cleanup(func() {
-		cancel()
-		p.Refuse(true)
-		listener.Close()
-		p.Cut()
-		p.running.Wait()
-	})
+	t.Cleanup(p.Close)
+	p.Forward(target)
 	return p
+}
+
+// Listen runs a proxy that resets every connection until Forward gives it a
+// target, so that a server can be configured to advertise it. The caller must Close it.
+func Listen() (*Proxy, error) {
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithCancel(context.Background())
+	p := &Proxy{listener: listener, cancel: cancel, links: map[*link]struct{}{}}
+	p.changed = sync.NewCond(&p.mu)
+	p.running.Go(func() { p.accept(ctx) })
+	return p, nil
+}
+
+// Forward sends new connections to target (host:port).
+func (p *Proxy) Forward(target string) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.target = target
+}
+
+// Close resets every connection and frees the port.
+func (p *Proxy) Close() {
+	p.cancel()
+	p.Refuse(true)
+	p.listener.Close()
+	p.Cut()
+	p.running.Wait()
 }
 
 // Addr returns the host and port for clients to dial.
@@ -90,6 +114,13 @@ func (p *Proxy) Blackhole(on bool) { p.set(&p.blackhole, on) }
 // That leaves a gap in the stream, so most tests Cut before turning it off.
 func (p *Proxy) DropReplies(on bool) { p.set(&p.dropReplies, on) }
 
+// Delay holds each read of up to 32 KiB for d, both ways, which also limits the bandwidth.
+func (p *Proxy) Delay(d time.Duration) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.delay = d
+}
+
 func (p *Proxy) set(fault *bool, on bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -106,7 +137,7 @@ func (p *Proxy) accept(ctx context.Context) {
 		l := &link{client: conn.(*net.TCPConn)}
 		p.mu.Lock()
 		p.accepted++
-		if p.refuse {
+		if l.target = p.target; p.refuse || l.target == "" {
 			p.reset(l)
 		} else {
 			p.links[l] = struct{}{}
@@ -121,7 +152,7 @@ func (p *Proxy) serve(ctx context.Context, l *link) {
 		return
 	}
 	dialer := net.Dialer{Timeout: dialTimeout}
-	conn, err := dialer.DialContext(ctx, "tcp", p.target)
+	conn, err := dialer.DialContext(ctx, "tcp", l.target)
 
 	p.mu.Lock()
 	if err == nil {
@@ -171,10 +202,15 @@ func (p *Proxy) pump(l *link, from, to *net.TCPConn) {
 	}
 }
 
-// await blocks while the link is in a blackhole.
+// await blocks while the link is delayed or in a blackhole.
 func (p *Proxy) await(l *link) (open, dropReplies bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	if delay := p.delay; delay > 0 {
+		p.mu.Unlock()
+		time.Sleep(delay)
+		p.mu.Lock()
+	}
 	for p.blackhole && !l.closed {
 		p.changed.Wait()
 	}

@@ -29,6 +29,7 @@ var Kafka = &Kind{
 </dependencies>`},
 	secures:   true,
 	configure: configureKafka,
+	leaders:   kafkaLeaders,
 	standIn:   startKfake, plainStandIn: true,
 }
 
@@ -46,6 +47,14 @@ func configureKafka(ctx context.Context, s *Server) (program, error) {
 		return program{}, err
 	}
 	s.URL = s.url("kafka", s.Addr, "")
+	controllers := []int{controller}
+	if s.seat.peers != nil {
+		controller, controllers = s.seat.peers[s.seat.index], s.seat.peers
+	}
+	var voters []string
+	for i, port := range controllers {
+		voters = append(voters, fmt.Sprintf("%d@%s", i+1, loopback(port)))
+	}
 
 	// INTERNAL stays open and unproxied, for the broker itself and the readiness probe.
 	listeners := "CONTROLLER://" + loopback(controller) + ",INTERNAL://" + loopback(internal) + ",CLIENT://" + loopback(s.listenPort)
@@ -61,8 +70,8 @@ func configureKafka(ctx context.Context, s *Server) (program, error) {
 	}
 	config := append([]string{
 		"process.roles=broker,controller",
-		"node.id=1",
-		"controller.quorum.voters=1@" + loopback(controller),
+		fmt.Sprintf("node.id=%d", s.seat.index+1),
+		"controller.quorum.voters=" + strings.Join(voters, ","),
 		"controller.listener.names=CONTROLLER",
 		"inter.broker.listener.name=INTERNAL",
 		"listeners=" + listeners,
@@ -73,7 +82,8 @@ func configureKafka(ctx context.Context, s *Server) (program, error) {
 		"group.initial.rebalance.delay.ms=0",
 		"group.min.session.timeout.ms=1000",
 		"offsets.topic.num.partitions=4",
-		"offsets.topic.replication.factor=1",
+		fmt.Sprintf("offsets.topic.replication.factor=%d", len(voters)),
+		fmt.Sprintf("min.insync.replicas=%d", len(voters)/2+1),
 		"transaction.state.log.num.partitions=4",
 		"transaction.state.log.replication.factor=1",
 		"transaction.state.log.min.isr=1",
@@ -127,7 +137,7 @@ func kafkaSecurity(s *Server) (config []string) {
 }
 
 // kafkaReady waits for more than an open port: every partition has a leader
-// that answers, and the group coordinator has loaded.
+// that answers and all its replicas in sync, and the group coordinator has loaded.
 func kafkaReady(ctx context.Context, port int) error {
 	client, err := kgo.NewClient(kgo.SeedBrokers(loopback(port)), kgo.RequestRetries(0))
 	if err != nil {
@@ -142,7 +152,31 @@ func kafkaReady(ctx context.Context, port int) error {
 		}
 	}
 	ends, err := admin.ListEndOffsets(ctx)
-	return errors.Join(err, ends.Error())
+	if err := errors.Join(err, ends.Error()); err != nil {
+		return err
+	}
+	topics, err := admin.ListTopicsWithInternal(ctx)
+	topics.EachPartition(func(p kadm.PartitionDetail) {
+		if len(p.ISR) < len(p.Replicas) {
+			err = fmt.Errorf("a replica of %s is not in sync", p.Topic)
+		}
+	})
+	return err
+}
+
+func kafkaLeaders(ctx context.Context, c *Cluster) (leaders []Leader, err error) {
+	client, err := kgo.NewClient(kgo.SeedBrokers(c.Addrs()...))
+	if err != nil {
+		return nil, err
+	}
+	defer client.Close()
+	topics, err := kadm.NewClient(client).ListTopicsWithInternal(ctx)
+	topics.EachPartition(func(p kadm.PartitionDetail) {
+		if p.Leader > 0 {
+			leaders = append(leaders, Leader{fmt.Sprintf("%s/%d", p.Topic, p.Partition), int(p.Leader) - 1})
+		}
+	})
+	return leaders, err
 }
 
 func startKfake(s *Server) (embedded, error) {

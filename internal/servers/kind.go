@@ -30,6 +30,9 @@ type Kind struct {
 	// Addr and the like. It runs once; the program it returns runs at each start.
 	configure func(ctx context.Context, s *Server) (program, error)
 
+	// leaders, if set, means that the kind forms a [Cluster]. It is Cluster.Leaders.
+	leaders func(ctx context.Context, c *Cluster) ([]Leader, error)
+
 	// standIn starts an in-process substitute, if there is one.
 	standIn      func(s *Server) (embedded, error)
 	plainStandIn bool // it honours neither Options.Secure nor Options.Config

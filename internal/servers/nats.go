@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"path/filepath"
+	"strings"
 
 	"github.com/nats-io/nats-server/v2/server"
 
@@ -18,15 +19,61 @@ var NATS = &Kind{
 	source:    source{name: "nats-server", goPackage: "github.com/nats-io/nats-server/v2"},
 	secures:   true,
 	configure: configureNATS,
+	leaders:   natsLeaders,
 	standIn:   startEmbeddedNATS,
 }
 
 func configureNATS(_ context.Context, s *Server) (program, error) {
-	return program{
-		args: []string{filepath.Join(s.home, "nats-server"), "--config", "nats.conf"},
-		// The port opens only after JetStream has recovered its streams.
-		ready: func(ctx context.Context) error { return probeTCP(ctx, s.listenPort, "", "INFO ") },
-	}, writeNATSConfig(s)
+	// The port opens only after JetStream has recovered its streams.
+	ready := func(ctx context.Context) error { return probeTCP(ctx, s.listenPort, "", "INFO ") }
+	if s.seat.peers != nil {
+		var monitor int
+		if err := s.reservePorts(&monitor); err != nil {
+			return program{}, err
+		}
+		s.AdminURL = "http://" + loopback(monitor)
+		// This waits until the node's replicas have caught up.
+		ready = func(ctx context.Context) error { return probeHTTP(ctx, s.AdminURL+"/healthz", "", "") }
+	}
+	return program{args: []string{filepath.Join(s.home, "nats-server"), "--config", "nats.conf"}, ready: ready}, writeNATSConfig(s)
+}
+
+// natsClusterConfig advertises no addresses, so that clients behind proxies stay there.
+func natsClusterConfig(s *Server) []string {
+	var routes []string
+	for _, port := range s.seat.peers {
+		routes = append(routes, "nats://"+loopback(port))
+	}
+	return []string{
+		"server_name: " + nodeName(s.seat.index),
+		"http: " + strings.TrimPrefix(s.AdminURL, "http://"),
+		fmt.Sprintf(`cluster { name: ferry, listen: %q, no_advertise: true, routes: ["%s"] }`,
+			loopback(s.seat.peers[s.seat.index]), strings.Join(routes, `", "`)),
+	}
+}
+
+func natsLeaders(ctx context.Context, c *Cluster) ([]Leader, error) {
+	var info server.JSInfo
+	if err := getJSON(ctx, c.Nodes[0].AdminURL+"/jsz?consumers=true", &info); err != nil {
+		return nil, err
+	}
+	var leaders []Leader
+	if info.Meta != nil {
+		leaders = appendLeader(leaders, "the cluster", info.Meta.Leader)
+	}
+	for _, account := range info.AccountDetails {
+		for _, stream := range account.Streams {
+			if stream.Cluster != nil {
+				leaders = appendLeader(leaders, "stream "+stream.Name, stream.Cluster.Leader)
+			}
+			for _, consumer := range stream.Consumer {
+				if consumer.Cluster != nil {
+					leaders = appendLeader(leaders, "consumer "+consumer.Name, consumer.Cluster.Leader)
+				}
+			}
+		}
+	}
+	return leaders, nil
 }
 
 func writeNATSConfig(s *Server) error {
@@ -34,6 +81,9 @@ func writeNATSConfig(s *Server) error {
 	config := []string{
 		"listen: " + loopback(s.listenPort),
 		fmt.Sprintf("jetstream { store_dir: %q }", s.path("data")),
+	}
+	if s.seat.peers != nil {
+		config = append(config, natsClusterConfig(s)...)
 	}
 	if s.opts.Secure {
 		s.TLSAddr = s.Addr

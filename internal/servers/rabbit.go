@@ -19,6 +19,7 @@ var Rabbit = &Kind{
 	source:    source{name: "rabbitmq-server", conda: true},
 	secures:   true,
 	configure: configureRabbit,
+	leaders:   rabbitLeaders,
 }
 
 // Rabbitmqctl runs rabbitmqctl against a private RabbitMQ and returns its
@@ -54,6 +55,17 @@ func configureRabbit(ctx context.Context, s *Server) (program, error) {
 		"default_user = " + s.User,
 		"default_pass = " + s.Password,
 	}
+	name := "rabbit"
+	if s.seat.peers != nil {
+		name, epmd = nodeName(s.seat.index), s.seat.peers[0] // nodes find each other through one port mapper
+		config = append(config, "cluster_formation.peer_discovery_backend = classic_config")
+		for i := range s.seat.peers {
+			config = append(config, fmt.Sprintf("cluster_formation.classic_config.nodes.%d = %s@localhost", i+1, nodeName(i)))
+		}
+		if err := s.writeFile(".erlang.cookie", s.seat.secret); err != nil {
+			return program{}, err
+		}
+	}
 	if s.opts.Secure {
 		s.TLSAddr = loopback(tlsPort)
 		config = append(config,
@@ -80,7 +92,7 @@ func configureRabbit(ctx context.Context, s *Server) (program, error) {
 		"ERL_EPMD_PORT=" + strconv.Itoa(epmd),
 		// Schedulers that spin while idle would starve the tests.
 		"ERL_AFLAGS=-start_epmd false -kernel inet_dist_use_interface {127,0,0,1} +sbwt none +sbwtdcpu none +sbwtdio none",
-		"RABBITMQ_NODENAME=rabbit@localhost",
+		"RABBITMQ_NODENAME=" + name + "@localhost",
 		"RABBITMQ_DIST_PORT=" + strconv.Itoa(dist),
 		"RABBITMQ_CTL_DIST_PORT_MIN=" + strconv.Itoa(ctlDist),
 		"RABBITMQ_CTL_DIST_PORT_MAX=" + strconv.Itoa(ctlDist+10),
@@ -94,14 +106,16 @@ func configureRabbit(ctx context.Context, s *Server) (program, error) {
 	}
 
 	// Left to Erlang, the port mapper would be a daemon that outlives the test.
-	mapper, err := s.startProgram(ctx, program{
-		args: []string{filepath.Join(bin, "epmd")}, env: env,
-		ready: func(ctx context.Context) error { return probeTCP(ctx, epmd, "", "") },
-	})
-	if err != nil {
-		return program{}, err
+	if s.seat.index == 0 {
+		mapper, err := s.startProgram(ctx, program{
+			args: []string{filepath.Join(bin, "epmd")}, env: env,
+			ready: func(ctx context.Context) error { return probeTCP(ctx, epmd, "", "") },
+		})
+		if err != nil {
+			return program{}, err
+		}
+		s.onClose(mapper.kill)
 	}
-	s.onClose(mapper.kill)
 
 	return program{
 		args: []string{rabbitScript(s, "rabbitmq-server")}, env: env,
@@ -113,6 +127,15 @@ func configureRabbit(ctx context.Context, s *Server) (program, error) {
 			return probeHTTP(ctx, s.AdminURL+"/api/health/checks/ready-to-serve-clients", "", "")
 		},
 	}, nil
+}
+
+func rabbitLeaders(ctx context.Context, c *Cluster) (leaders []Leader, err error) {
+	var queues []struct{ Name, Leader string }
+	err = getJSON(ctx, c.Nodes[0].AdminURL+"/api/queues?columns=name,leader", &queues)
+	for _, q := range queues {
+		leaders = appendLeader(leaders, q.Name, strings.TrimSuffix(q.Leader, "@localhost"))
+	}
+	return leaders, err
 }
 
 // withoutOverridden drops the defaults whose keys are set again, since

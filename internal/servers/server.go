@@ -52,7 +52,7 @@ type Options struct {
 type Server struct {
 	URL      string // as broker.Open takes it, or a database's; with User and Password if there are any
 	Addr     string // host:port
-	AdminURL string // RabbitMQ's management API, with credentials, or Pulsar's HTTP service
+	AdminURL string // RabbitMQ's management API, with credentials, Pulsar's HTTP service or a NATS cluster node's monitor
 	StandIn  bool   // in-process rather than the real server
 
 	User, Password string
@@ -63,6 +63,7 @@ type Server struct {
 
 	Proxy *proxy.Proxy // set by Options.Proxy
 
+	seat seat // zero outside a cluster
 	kind *Kind
 	opts Options
 	t    testing.TB // nil under Launch
@@ -178,14 +179,32 @@ func (s *Server) Start() {
 	if !s.controllable("Start") {
 		return
 	}
+	if err := s.Revive(context.Background()); err != nil {
+		s.t.Errorf("servers: %v", err)
+	}
+}
+
+// Revive is Start for a server from [Launch] or [LaunchCluster].
+func (s *Server) Revive(ctx context.Context) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.closed {
-		return
+		return nil
 	}
-	if err := s.start(context.Background()); err != nil {
-		s.t.Errorf("servers: %v", err)
+	return s.start(ctx)
+}
+
+// Freeze stops a real private server's main process with SIGSTOP, or lets it go on.
+func (s *Server) Freeze(on bool) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	switch {
+	case s.running == nil:
+		return errors.New("servers: Freeze needs a real private server that is running")
+	case on:
+		return s.running.cmd.Process.Signal(syscall.SIGSTOP)
 	}
+	return s.running.cmd.Process.Signal(syscall.SIGCONT)
 }
 
 // Restart is Kill, then Start.
