@@ -20,10 +20,11 @@ type director struct {
 	result *Result
 	kills  int
 
-	goal     int  // messages to have confirmed before the next fault
-	flooding bool // the next fault is near, so publishers go at full speed
-	refusing bool // dead letters
-	probe    int  // raised to ask every process for its health
+	goal        int  // messages to have confirmed before the next fault
+	flooding    bool // the next fault is near, so publishers go at full speed
+	refusing    bool // dead letters
+	dawdleUntil time.Time
+	probe       int // raised to ask every process for its health
 }
 
 // share is the number of messages from one fault to the next.
@@ -84,21 +85,29 @@ func (d *director) inject(ctx context.Context, s step) (err error) {
 	return nil
 }
 
-// flood publishes up to the goal, and returns at a moment when messages are being both confirmed and handled.
+// flood publishes up to the goal, and lets a backlog grow. It returns at a moment
+// when messages are being both confirmed and handled.
 func (d *director) flood(ctx context.Context) (counts, error) {
-	d.flooding = true
+	d.flooding, d.dawdleUntil = true, time.Time{}
 	defer func() { d.flooding = false }()
 	from, least := d.tally.counts, d.share()/10
-	last := from
 	err := d.await(ctx, "messages to flow", func() int {
-		now := d.tally.counts
-		all, latest := now.since(from), now.since(last)
-		last = now
-		short := max(d.goal-now.confirmed, least-all.confirmed, 0) + max(least-all.finished, 0)
-		if short == 0 && min(latest.confirmed, latest.finished, len(d.tally.owed)) == 0 {
-			return 1
+		all := d.tally.since(from)
+		return max(d.goal-d.tally.confirmed, least-all.confirmed, 0) + max(least-all.finished, 0)
+	})
+	if err != nil {
+		return counts{}, err
+	}
+	began, last := time.Now(), d.tally.counts
+	err = d.await(ctx, "messages to be in flight", func() int {
+		d.dawdleUntil = time.Now().Add(d.cfg.Lease)
+		latest, owed := d.tally.since(last), len(d.tally.owed)
+		last = d.tally.counts
+		// Publishers on a slow machine may never get that far ahead.
+		if min(latest.confirmed, latest.finished, owed) > 0 && (owed >= d.share()/20 || time.Since(began) > d.cfg.Lease) {
+			return 0
 		}
-		return short
+		return 1
 	})
 	return d.tally.since(from), err
 }
@@ -258,7 +267,7 @@ func (d *director) advance(ctx context.Context) error {
 		case at.role == publisher:
 			p.tell(orders{Probe: d.probe, Rate: d.rate() / float64(len(d.site.slotsOf(publisher)))})
 		default:
-			p.tell(orders{Probe: d.probe, Refuse: d.refusing})
+			p.tell(orders{Probe: d.probe, Refuse: d.refusing, Dawdle: time.Now().Before(d.dawdleUntil)})
 		}
 	}
 	select {

@@ -96,7 +96,10 @@ func (w *worker) subscribe(ctx context.Context, bus *broker.Bus, db *sql.DB) err
 	s := broker.Subscription{
 		Topic: topic, Group: group, Concurrency: 32,
 		// One attempt is spare, for a handler that times out. A fault that spent more would make a dead letter.
-		Middleware: []broker.Middleware{middleware.Retry(middleware.RetryPolicy{MaxAttempts: 3, Initial: 30 * time.Millisecond})},
+		Middleware: []broker.Middleware{
+			middleware.Retry(middleware.RetryPolicy{MaxAttempts: 3, Initial: 30 * time.Millisecond}),
+			{Handle: w.dawdle},
+		},
 	}
 	h := broker.Handler(handle)
 	if db != nil {
@@ -111,7 +114,19 @@ func (w *worker) subscribe(ctx context.Context, bus *broker.Bus, db *sql.DB) err
 	return err
 }
 
-// handle fails or dawdles over a few messages, so that others overtake them and
+// dawdle slows handlers when ordered to, so that a fault finds them running and their buffers full.
+func (w *worker) dawdle(next broker.Handler) broker.Handler {
+	return func(ctx context.Context, m *broker.Message) error {
+		if w.orders.Load().Dawdle {
+			if err := sleep(ctx, rand.N(w.Route.Lease/10)); err != nil {
+				return err
+			}
+		}
+		return next(ctx, m)
+	}
+}
+
+// handle fails or lingers over a few messages, so that others overtake them and
 // a fault finds holes in what is acknowledged.
 func handle(ctx context.Context, m *broker.Message) error {
 	switch luck := crc32.ChecksumIEEE([]byte(m.ID)) % 5000; {

@@ -45,6 +45,7 @@ type job struct {
 type orders struct {
 	Rate   float64 // messages to publish a second
 	Refuse bool    // dead letters
+	Dawdle bool    // over every message
 	Probe  int     // a new value asks for noteHealthy, once that is so
 	Leave  bool
 }

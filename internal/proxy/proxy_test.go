@@ -145,3 +145,18 @@ func TestDeadTargetResetsTheClient(t *testing.T) {
 		r.expectError(r.keep(client, err), patience, syscall.ECONNRESET)
 	}
 }
+
+func TestDelayHoldsBytesBothWays(t *testing.T) {
+	const delay = 50 * time.Millisecond
+	r := newRig(t)
+	client, server := r.connect()
+	r.Delay(delay)
+	began := time.Now()
+	r.send(client, "ping")
+	r.expect(server, "ping")
+	r.send(server, "pong")
+	r.expect(client, "pong")
+	if took := time.Since(began); took < 2*delay {
+		t.Errorf("a round trip took %v", took)
+	}
+}
