@@ -4,10 +4,18 @@ import (
 	"context"
 	"maps"
 	"slices"
+	"time"
+
+	amqp "github.com/rabbitmq/amqp091-go"
 )
 
+// countPatience is how long the broker waits for a quorum queue's counts, after
+// which it reports no messages and no consumers.
+const countPatience = 250 * time.Millisecond
+
 // Backlog implements [driver.Group]. AMQP counts only the messages that no
-// consumer holds, so the total is unknown while another process has one.
+// consumer holds, so the total is unknown while another process has one, and
+// for a moment after a member has left.
 func (g *group) Backlog(ctx context.Context) (int64, error) {
 	var total int64
 	err := g.d.topology(ctx, func(s *session) {
@@ -31,17 +39,24 @@ func (g *group) count(s *session) int64 {
 	}
 
 	var total int64
+	unanswered := false
+	inspect := func(name string) (amqp.Queue, bool) {
+		began := time.Now()
+		q, exists := s.inspect(name)
+		unanswered = unanswered || q.Messages+q.Consumers == 0 && time.Since(began) >= countPatience
+		return q, exists
+	}
 	for _, delay := range g.existingTiers(s) {
-		q, _ := s.inspect(g.scope.tier(delay))
+		q, _ := inspect(g.scope.tier(delay))
 		total += int64(q.Messages)
 	}
 	if l.sharded {
-		if roster, _ := s.inspect(g.scope.roster()); roster.Consumers > listed {
+		if roster, _ := inspect(g.scope.roster()); roster.Consumers > listed {
 			return -1
 		}
 	}
 	for _, name := range l.queues {
-		q, exists := s.inspect(name)
+		q, exists := inspect(name)
 		if !exists {
 			s.fail(g.missing())
 		}
@@ -64,6 +79,9 @@ func (g *group) count(s *session) int64 {
 		if q.Consumers > 0 {
 			return -1
 		}
+	}
+	if unanswered {
+		return -1
 	}
 	return total
 }

@@ -34,6 +34,7 @@ func TestOnAStrictServer(t *testing.T) {
 		{"a smaller size limit is learnt", testSmallerLimit},
 		{"a message is held past the broker's timeout", testLongHold},
 		{"an overdue acknowledgement harms no other", testOverdueAck},
+		{"a queue that is slow to answer is not counted as empty", testSlowCount},
 		{"a delayed message waits for room in its queue", testDelayIntoFullQueue},
 		{"a blocked broker delays no call", testBlocked},
 	} {
@@ -137,12 +138,24 @@ func testOverdueAck(t *testing.T, h *host) {
 	}
 	close(late)
 	<-lateDone
-	// The repeat has come and gone, so nil is true too. Run warns only if it can count a backlog.
-	if err := b.halt(); err != nil {
-		wantError(t, err, nil, "may be handled again", "PRECONDITION_FAILED")
-	}
+	wantError(t, b.halt(), nil, "may be handled again", "PRECONDITION_FAILED")
 	in := h.bus(shards(1)).subscribe(broker.Subscription{Middleware: noLetters})
 	in.want("unfinished")
+}
+
+func testSlowCount(t *testing.T, h *host) {
+	d := h.driver(shards(1))
+	g := h.group(d, h.spec("g"))
+	h.fill(h.sender(d), 0, 1)
+	tellQueue := func(verb string) {
+		ctl(t, h.server, "eval", fmt.Sprintf(`{ok, Q} = rabbit_amqqueue:lookup(rabbit_misc:r(<<"%s">>, queue, <<"ferry.v1:%s:g:0">>)), sys:%s(element(1, amqqueue:get_pid(Q))).`,
+			h.vhost(), h.topic, verb))
+	}
+	tellQueue("suspend")
+	defer tellQueue("resume")
+	if n, err := g.Backlog(h.ctx); err == nil && n == 0 {
+		t.Error("the backlog is 0, with a message in the queue")
+	}
 }
 
 func testDelayIntoFullQueue(t *testing.T, h *host) {

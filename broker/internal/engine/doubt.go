@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/broker/internal/backoff"
 )
 
 // recovery is how long after consuming resumes the repeats that a fault caused
@@ -35,17 +36,24 @@ func (d *doubt) resume() {
 	}
 }
 
-// remains returns the doubt unless the group has recovered or has nothing left to repeat.
-func (d *doubt) remains(ctx context.Context, group driver.Group) error {
+// remains returns the doubt unless the group has recovered or is known to have
+// nothing left to repeat. A backlog that cannot be counted proves nothing.
+func (d *doubt) remains(ctx context.Context, group driver.Group, spec driver.GroupSpec) error {
 	d.mu.Lock()
 	cause, resumed := d.cause, d.resumed
 	d.mu.Unlock()
-	if cause == nil || (!resumed.IsZero() && time.Since(resumed) > recovery) {
+	if cause == nil || spec.AtMostOnce || (!resumed.IsZero() && time.Since(resumed) > recovery) {
 		return nil
 	}
 	ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
 	defer cancel()
-	if backlog, err := group.Backlog(ctx); err == nil && (backlog == 0 || (backlog < 0 && !resumed.IsZero())) {
+	// A broker may be unable to count until it has noticed that this member left.
+	giveUp := time.Now().Add(min(time.Second, spec.Drain/10))
+	backlog, err := group.Backlog(ctx)
+	for err == nil && backlog < 0 && time.Now().Before(giveUp) && backoff.Sleep(ctx, 50*time.Millisecond) {
+		backlog, err = group.Backlog(ctx)
+	}
+	if err == nil && backlog == 0 {
 		return nil
 	}
 	return fmt.Errorf("after an earlier fault, some messages may be handled again: %w", cause)

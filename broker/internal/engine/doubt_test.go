@@ -1,0 +1,50 @@
+package engine
+
+import (
+	"context"
+	"errors"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/ferry/ferry/broker/driver"
+)
+
+// countedGroup gives its counts in turn, and then repeats the last.
+type countedGroup struct {
+	driver.Group
+	counts []int64
+}
+
+func (g *countedGroup) Backlog(context.Context) (int64, error) {
+	n := g.counts[0]
+	if len(g.counts) > 1 {
+		g.counts = g.counts[1:]
+	}
+	return n, nil
+}
+
+func TestOnlyAnEmptyBacklogEndsADoubt(t *testing.T) {
+	for _, c := range []struct {
+		counts              []int64
+		atMostOnce, remains bool
+	}{
+		{counts: []int64{0}},
+		{counts: []int64{1}, remains: true},
+		{counts: []int64{-1}, remains: true},
+		{counts: []int64{-1, 1}, remains: true},
+		{counts: []int64{-1, -1, 0}},
+		{counts: []int64{-1}, atMostOnce: true},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			var d doubt
+			cause := errors.New("lost")
+			d.raise(cause)
+			d.resume()
+			err := d.remains(t.Context(), &countedGroup{counts: c.counts}, driver.GroupSpec{Drain: 25 * time.Second, AtMostOnce: c.atMostOnce})
+			if errors.Is(err, cause) != c.remains {
+				t.Errorf("%+v: got %v", c, err)
+			}
+		})
+	}
+}
