@@ -15,6 +15,7 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/pulse"
 )
 
 const (
@@ -31,6 +32,8 @@ var errDisconnected = errors.New("nats: the connection broke before the server a
 // conn adds to the native connection what the driver needs of it: pipelined
 // requests, and prompt news of a broken link or a denied permission.
 type conn struct {
+	pulse pulse.Pulse // times idle pulls and leases
+
 	nc     *nats.Conn
 	log    *slog.Logger
 	dialer *dialer // nil for the user's connection

@@ -54,6 +54,8 @@ type lane struct {
 	keeper sync.WaitGroup
 	// news tells Fetch that ready, feed or order has changed.
 	news chan struct{}
+	// holding tells the keeper that held is no longer empty.
+	holding chan struct{}
 
 	mu    sync.Mutex
 	held  map[uint64]hold // by stream sequence
@@ -67,7 +69,7 @@ type lane struct {
 func newLane(m *member, s source, ordered bool) *lane {
 	l := &lane{
 		source: s, member: m, conn: m.group.driver.conn, lease: s.cfg.AckWait,
-		news: make(chan struct{}, 1), held: map[uint64]hold{},
+		news: make(chan struct{}, 1), holding: make(chan struct{}, 1), held: map[uint64]hold{},
 	}
 	l.tenure.Name, l.tenure.AckDelay = s.topic.stream()+"/"+s.name, ackDelay
 	if ordered {
@@ -129,7 +131,7 @@ func (l *lane) Fetch(ctx context.Context, dst []driver.Delivery, maxBytes int) (
 		case n > 0 || err != nil:
 			return n, err
 		case phase == flowing:
-			_, err = l.pull(ctx, len(dst), l.lease/4)
+			_, err = l.pull(ctx, len(dst), l.conn.pulse.Until(l.lease/4))
 		case phase == sweeping:
 			err = l.sweep(ctx)
 		default:
@@ -201,6 +203,9 @@ func (l *lane) admit(m *nats.Msg, at place, d driver.Delivery, pulled time.Time)
 	}
 
 	l.held[at.stream] = hold{reply: m.Reply, stored: at.stored, renewed: pulled}
+	if len(l.held) == 1 {
+		signal(l.holding)
+	}
 	if o == nil || o.pass(d) {
 		l.ready.push(d)
 	}

@@ -67,7 +67,7 @@ func (m *member) lease(ctx context.Context, bucket jetstream.KeyValue, sources [
 		return err
 	}
 	m.shards, err = shard.Join(ctx, shard.Config{
-		Shards: len(sources), Lease: d.cfg.Lease, Store: m.leases, Changed: m.leases.changed, Unleased: m.shared,
+		Shards: len(sources), Lease: d.cfg.Lease, Store: m.leases, Changed: m.leases.changed, Unleased: m.shared, Pulse: &d.conn.pulse,
 		Open: func(_ context.Context, l shard.Lease) (driver.Lane, error) {
 			return m.open(sources[l.Shard], true), nil
 		},

@@ -20,7 +20,7 @@ func (l *lane) checkLease(seq int64) {
 // keep renews every held message from a quarter of its lease on, and gives the
 // lane up before the server could offer one to another member.
 func (l *lane) keep() {
-	for wait := l.lease / 8; sleep(l.life, wait) == nil && l.tenure.Err() == nil; {
+	for wait := l.lease / 8; l.awaitHeld() && sleep(l.life, wait) == nil && l.tenure.Err() == nil; {
 		wait = l.lease / 8
 		expiry, err := l.renew()
 		if err != nil {
@@ -29,6 +29,21 @@ func (l *lane) keep() {
 		}
 		l.report(&l.renewErr, err)
 	}
+}
+
+// awaitHeld waits until there is something to renew, or an error to clear, and
+// reports whether the lane is still alive.
+func (l *lane) awaitHeld() bool {
+	l.mu.Lock()
+	idle := len(l.held) == 0 && l.renewErr == nil
+	l.mu.Unlock()
+	if idle {
+		select {
+		case <-l.holding:
+		case <-l.life.Done():
+		}
+	}
+	return l.life.Err() == nil
 }
 
 // renew makes one attempt, and returns when the oldest lease would have ended.

@@ -7,6 +7,8 @@ import (
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/ferry/ferry/internal/pulse"
 )
 
 // Every member waits in line at every shard, all with the same priority. One
@@ -22,6 +24,9 @@ import (
 // acknowledged everything: one key in backoff would stall all the others.
 
 const balanceEvery = 500 * time.Millisecond
+
+// idleLooks times the members that have no messages, whose shares harm nobody.
+var idleLooks pulse.Pulse
 
 // share is the fewest and the most shards that a member should have, given the
 // roster's consumers.
@@ -156,11 +161,45 @@ func (m *member) watch(listed chan<- error) {
 		if !willing {
 			wanted = m.life
 		}
-		select {
-		case <-time.After(balanceEvery):
-		case <-wanted.Done():
+		m.rest(wanted, !willing || silent > 0)
+	}
+}
+
+// rest waits for the next look at the broker. An idle member looks seldom, and
+// at once when a message comes. Failover is the broker's work and needs no look.
+func (m *member) rest(wanted context.Context, unsettled bool) {
+	wait, stirred := balanceEvery, (<-chan struct{})(nil)
+	select {
+	case <-m.stirred:
+	default:
+		if !unsettled && !m.holdsMessages() {
+			wait, stirred = idleLooks.Until(m.d.cfg.Lease/3), m.stirred
 		}
 	}
+	select {
+	case <-time.After(wait):
+	case <-stirred:
+		m.stir() // for the next rest to see
+	case <-wanted.Done():
+	}
+}
+
+func (m *member) stir() {
+	select {
+	case m.stirred <- struct{}{}:
+	default:
+	}
+}
+
+func (m *member) holdsMessages() bool {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for _, l := range m.held {
+		if shard, ok := l.(*queueLane); ok && shard.consumer.holdsMessages() {
+			return true
+		}
+	}
+	return false
 }
 
 // roster is a member's consumers on the group's roster.

@@ -64,6 +64,7 @@ func (m *member) consume(queue string, prefetch int, args amqp.Table, lose func(
 	m.d.calls.Go(func() {
 		for delivery := range deliveries {
 			s.receive(&delivery)
+			m.stir()
 		}
 		s.cause = fmt.Errorf("rabbit: the broker cancelled the consumer of %q: the queue was deleted, or an acknowledgement was overdue", queue)
 		select {
@@ -107,6 +108,12 @@ func (s *consumer) isActive() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.received > 0
+}
+
+func (s *consumer) holdsMessages() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.received > s.acked
 }
 
 // take waits for messages and appends them to dst, up to most and about maxBytes.

@@ -73,6 +73,7 @@ type member struct {
 	stop    context.CancelCauseFunc
 	workers sync.WaitGroup
 	offers  chan lane
+	stirred chan struct{} // remembers that a message came
 
 	mu           sync.Mutex
 	wanted       context.Context // ends while the engine takes no lanes
@@ -95,7 +96,7 @@ func (g *group) Join(ctx context.Context) (driver.Member, error) {
 	if err != nil {
 		return nil, err
 	}
-	m := &member{d: g.d, g: g, conn: c, layout: l, offers: make(chan lane), resumed: make(chan struct{}), held: map[int]lane{}}
+	m := &member{d: g.d, g: g, conn: c, layout: l, offers: make(chan lane), stirred: make(chan struct{}, 1), resumed: make(chan struct{}), held: map[int]lane{}}
 	m.spill = &spill{dir: g.d.cfg.SpillDir, budget: int64(cmp.Or(g.spec.WindowBytes, math.MaxInt)), socket: c.socket, log: g.spec.Logger}
 	m.life, m.stop = context.WithCancelCause(context.Background())
 	m.wanted, m.unwant = context.WithCancel(m.life)

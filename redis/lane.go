@@ -19,11 +19,11 @@ const (
 	maxReadBytes   = 4 << 20
 )
 
-// How late a lane can notice an entry for which no bell rang. On Ferry's own
-// streams one nearly always does, and these polls are most of an idle member's work.
+// How long a lane waits before it reads unbidden. On Ferry's own topics each
+// renewal of the leases polls for it, so there this is only a backstop.
 const (
 	longestPoll    = time.Second
-	longestOwnPoll = 4 * time.Second
+	longestOwnPoll = 10 * time.Minute
 )
 
 // ackDelay gathers acknowledgements, since a script costs the server far more
@@ -44,6 +44,7 @@ type lane struct {
 	bodyField string
 	private   bool
 	foreign   bool
+	polled    bool // by the leases
 	wake      signal
 	watching  atomic.Bool
 
@@ -56,12 +57,10 @@ type lane struct {
 
 func (m *member) openLane(_ context.Context, lease shard.Lease) (driver.Lane, error) {
 	g := m.group
-	// The private stream has the first lease. That is the one most likely to stay
-	// with a member that has an odd one over, so no member gets it alone.
-	n := (lease.Shard + len(m.topic.streams)) % len(m.wakes)
+	n := m.streamOf(lease.Shard)
 	from := g.streams(m.topic)[n]
 	l := &lane{
-		d: g.d, group: g, shard: n, token: lease.Token, wake: m.wakes[n], cursor: "0-0",
+		d: g.d, group: g, shard: n, token: lease.Token, wake: m.wakes[n], cursor: "0-0", polled: m.leases.polled != nil,
 		keys: []string{m.leases.key, from.key, from.delayed}, bodyField: m.topic.bodyField, foreign: m.topic.foreign(),
 	}
 	l.tenure.Name, l.tenure.AckDelay = fmt.Sprintf("%s/%d", g.spec.Topic, n), ackDelay
@@ -159,8 +158,8 @@ func (l *lane) read(ctx context.Context, dst []driver.Delivery, maxBytes int) ([
 	}
 	if r.drained || r.blocked {
 		wait := min(longestPoll, lease/4)
-		if r.drained && !l.foreign {
-			wait = min(longestOwnPoll, lease/4)
+		if r.drained && l.polled {
+			wait = longestOwnPoll
 		}
 		if r.due >= 0 {
 			wait = time.Duration(min(r.due, wait.Milliseconds())) * time.Millisecond

@@ -24,6 +24,15 @@ type leases struct {
 	shared bool
 	// requests numbers the requests, which can overtake each other once abandoned.
 	requests atomic.Int64
+	// Each renewal also polls its shard's stream for group, and wakes the lane if
+	// there is work, so that idle lanes cost no requests of their own.
+	group  string
+	polled []polledStream // by lease; nil polls nothing
+}
+
+type polledStream struct {
+	stream
+	wake signal
 }
 
 func (s *leases) Sync(ctx context.Context, r shard.Request) (shard.View, error) {
@@ -34,7 +43,7 @@ func (s *leases) Sync(ctx context.Context, r shard.Request) (shard.View, error) 
 	if r.Leaving {
 		presence = "leave"
 	}
-	args := []any{s.bell, scope, s.d.cfg.Lease.Milliseconds(), s.shards, s.requests.Add(1), presence, r.Member, -1}
+	args := []any{s.bell, scope, s.d.cfg.Lease.Milliseconds(), s.shards, s.requests.Add(1), s.group, presence, r.Member, -1}
 	add := func(verb string, list []shard.Lease) {
 		for _, l := range list {
 			args = append(args, verb, l.Token, l.Shard)
@@ -44,13 +53,26 @@ func (s *leases) Sync(ctx context.Context, r shard.Request) (shard.View, error) 
 	add("renew", r.Renew)
 	add("acquire", r.Acquire)
 
+	keys := []string{s.key}
+	if s.polled != nil {
+		for _, l := range r.Renew {
+			keys = append(keys, s.polled[l.Shard].key, s.polled[l.Shard].delayed)
+		}
+	}
+
 	var view shard.View
-	reply, err := s.d.run(ctx, syncScript, []string{s.key}, args...)
+	var stirring []any
+	reply, err := s.d.run(ctx, syncScript, keys, args...)
 	if err != nil {
 		return view, explain("update "+s.key, err)
 	}
-	if scan(reply, &view.Members, &view.Tokens) != nil || len(view.Tokens) != s.shards {
+	if scan(reply, &view.Members, &view.Tokens, &stirring) != nil || len(view.Tokens) != s.shards || len(stirring) != len(keys)/2 {
 		return view, errReply
+	}
+	for i, work := range stirring {
+		if work == int64(1) {
+			s.polled[r.Renew[i].Shard].wake.raise()
+		}
 	}
 	return view, nil
 }

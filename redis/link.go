@@ -6,6 +6,8 @@ import (
 	"time"
 
 	goredis "github.com/redis/go-redis/v9"
+
+	"github.com/ferry/ferry/internal/pulse"
 )
 
 // callTimeout bounds a request whose context would allow longer.
@@ -16,6 +18,7 @@ const callTimeout = 20 * time.Second
 type link struct {
 	client goredis.UniversalClient
 	calls  tasks
+	pulse  pulse.Pulse // times the pings of subscriptions
 }
 
 // await returns when call does or ctx ends. An abandoned call runs on to its

@@ -22,7 +22,7 @@ const retentionInterval = 30 * time.Second
 // member leases a group's shards, and wakes their lanes when a bell rings.
 //
 // A blocking XREADGROUP would be simpler, but it cannot be fenced, and costs a
-// connection for each shard. A bell is only a hint: lanes also poll.
+// connection for each shard. A bell is only a hint: streams are also polled.
 type member struct {
 	*membership
 	group   *group
@@ -48,7 +48,7 @@ func (s signal) raise() {
 func join(ctx context.Context, g *group, t *topic) (driver.Member, error) {
 	store := &leases{
 		d: g.d, key: t.groupKey(g.group, "leases"), bell: t.groupKey(g.group, "bell"),
-		shards: len(t.streams) + 1, shared: g.spec.Unordered,
+		shards: len(t.streams) + 1, shared: g.spec.Unordered, group: g.group,
 	}
 	m := &member{group: g, topic: t, leases: store}
 	for range store.shards {
@@ -57,6 +57,11 @@ func join(ctx context.Context, g *group, t *topic) (driver.Member, error) {
 	var bells []string
 	if !t.foreign() {
 		bells = append(bells, t.bell)
+		streams := g.streams(t)
+		for lease := range store.shards {
+			n := m.streamOf(lease)
+			store.polled = append(store.polled, polledStream{streams[n], m.wakes[n]})
+		}
 	}
 	var err error
 	if m.membership, err = enter(ctx, store, store, m.openLane, m.ring, bells...); err != nil {
@@ -69,6 +74,10 @@ func join(ctx context.Context, g *group, t *topic) (driver.Member, error) {
 	}
 	return m, nil
 }
+
+// streamOf gives the private stream the first lease. That is the one most likely
+// to stay with a member that has an odd one over, so no member gets it alone.
+func (m *member) streamOf(lease int) int { return (lease + len(m.topic.streams)) % len(m.wakes) }
 
 func (m *member) ring(payload string) {
 	switch payload {

@@ -53,7 +53,7 @@ func (s *subscription) open(ctx context.Context) error {
 func (s *subscription) listen(heard func(*goredis.Message), resumed func(cause error)) {
 	lease := s.d.cfg.Lease
 	s.d.calls.start(func() {
-		for sleep(s.life, lease/4) == nil {
+		for sleep(s.life, s.d.pulse.Until(lease/4)) == nil {
 			_ = s.current().Ping(s.life) // The reader notices if no answer comes.
 		}
 	})

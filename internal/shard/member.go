@@ -187,6 +187,9 @@ func (m *Member) run(ctx context.Context) {
 			wait = min(wait, pause)
 		default:
 			pause = 0
+			if m.cfg.Pulse != nil && wait > 0 {
+				wait = min(wait, m.cfg.Pulse.Until(beat))
+			}
 		}
 		eager = wait == 0 // Never twice running, lest a store that grants nothing be hammered.
 		timer.Reset(wait)

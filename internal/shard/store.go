@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/pulse"
 )
 
 // Lease is one tenure of a shard.
@@ -46,7 +47,7 @@ type Store interface {
 	Sync(ctx context.Context, r Request) (View, error)
 }
 
-// Config describes a membership. Changed and Unleased are optional.
+// Config describes a membership. Changed, Unleased and Pulse are optional.
 type Config struct {
 	// Shards is the same for all members.
 	Shards int
@@ -61,6 +62,8 @@ type Config struct {
 	// Unleased carries lanes that all members read at once, for Accept to pass on.
 	// Closing those that it never takes is left to the sender.
 	Unleased <-chan driver.Lane
+	// Pulse makes the members that share it renew at the same moments.
+	Pulse *pulse.Pulse
 	// Open makes the lane of a shard just acquired. Calls for different shards
 	// overlap. The context covers only the opening, and an error ends the
 	// membership. The member revokes and loses the lane through its Tenure, and

@@ -1,12 +1,14 @@
 -- Applies a member's request to its group's leases.
 -- KEYS: a hash from each member or token to "expiry scope shard"; a member's shard is -1.
--- ARGV: the bell, the scope, the lease, the number of shards, the request's number, then
--- triples of verb, name and shard, of which the first is the member's joining or leaving.
--- Returns the members and each shard's token. Only leases of one scope exclude each other.
+-- Then each stream to look at, and its delayed set.
+-- ARGV: the bell, the scope, the lease, the number of shards, the request's number, the
+-- group, then triples of verb, name and shard, of which the first is the member's joining or leaving.
+-- Returns the members, each shard's token, and for each stream whether a read may find work.
+-- Only leases of one scope exclude each other.
 local leases, bell, scope, now = KEYS[1], ARGV[1], ARGV[2], clock()
 
 -- A request that was given up on must not undo a later one, least of all the leaving.
-local latest, renewed = ARGV[7] .. ':request', digits(now + 1 + ARGV[3])
+local latest, renewed = ARGV[8] .. ':request', digits(now + 1 + ARGV[3])
 local number = string.match(redis.call('HGET', leases, latest) or '0', '%d+$')
 if tonumber(ARGV[5]) < tonumber(number) then return {err = 'STALE a later request came first'} end
 redis.call('HSET', leases, latest, renewed .. ' request ' .. ARGV[5])
@@ -26,7 +28,7 @@ for name, lease in pairs(fields(redis.call('HGETALL', leases))) do
   end
 end
 
-for i = 6, #ARGV, 3 do
+for i = 7, #ARGV, 3 do
   local verb, name, slot = ARGV[i], ARGV[i + 1], ARGV[i + 2] + 1
   if verb == 'join' or (verb == 'renew' and tokens[slot] == name) or (verb == 'acquire' and tokens[slot] == '') then
     redis.call('HSET', leases, name, renewed .. ' ' .. scope .. ' ' .. ARGV[i + 2])
@@ -47,4 +49,17 @@ redis.call('PEXPIRE', leases, digits(math.max(ARGV[3] * 2, redis.call('PTTL', le
 if changed then redis.call('SPUBLISH', bell, 'leases') end
 local names = {}
 for name in pairs(members) do names[#names + 1] = name end
-return {names, tokens}
+
+local function quiet(stream, delayed)
+  local info = groupInfo(stream, ARGV[6])
+  return info and info.pending == 0 and (info.lag or 0) == 0 and redis.call('EXISTS', delayed) == 0
+    and #redis.call('XRANGE', stream, '(' .. info['last-delivered-id'], '+', 'COUNT', 1) == 0
+end
+
+-- A fault in a stream is for its lane to find, and must not cost the leases.
+local stirring = {}
+for i = 2, #KEYS, 2 do
+  local ok, isQuiet = pcall(quiet, KEYS[i], KEYS[i + 1])
+  stirring[#stirring + 1] = ok and isQuiet and 0 or 1
+end
+return {names, tokens, stirring}
