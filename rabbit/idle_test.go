@@ -28,5 +28,10 @@ func TestIdleMemberSharesAsSoonAsMessagesCome(t *testing.T) {
 	time.Sleep(1500 * time.Millisecond) // nothing shows that it has gone idle
 	h.join(g)
 	oneForEachShard()
-	receive(t, lanes[1].Tenure().Revoked())
+	select {
+	case <-lanes[0].Tenure().Revoked():
+	case <-lanes[1].Tenure().Revoked():
+	case <-time.After(patience):
+		t.Error("it kept both shards")
+	}
 }

@@ -8,7 +8,6 @@ import (
 )
 
 func TestEntryForWhichNoBellRangIsFoundAsTheLeasesAreRenewed(t *testing.T) {
-	t.Parallel()
 	f := shared(t)
 	d := f.open("shards=1&lease=4s")
 	f.send(f.sender(d), "rung")
