@@ -3,14 +3,19 @@ package otelferry
 import (
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/metric"
 	"go.opentelemetry.io/otel/trace"
 )
 
-// maxOperations bounds the cache, for a program that makes up topic names. Past it they are built each time.
-const maxOperations = 4096
+// maxOperations bounds the cache and the metrics' series, for a program that makes
+// up topic names. Further ones are built each time, and measured together as otherName.
+const (
+	maxOperations = 4096
+	otherName     = "_OTHER"
+)
 
 type operationID struct{ system, name, topic, group string }
 
@@ -18,16 +23,22 @@ type operationID struct{ system, name, topic, group string }
 // attributes into a set costs more than the measurement itself, so it is done once.
 type operation struct {
 	spanName string
-	attrs    []attribute.KeyValue
 	start    []trace.SpanStartOption
-	add      []metric.AddOption
-	record   []metric.RecordOption
+	*series
+}
+
+type series struct {
+	attrs  []attribute.KeyValue
+	add    []metric.AddOption
+	record []metric.RecordOption
+	// consumed is read at collection, since a synchronous counter costs a sixth of an unsampled attempt.
+	consumed atomic.Int64
 }
 
 func newOperation(id operationID) *operation {
-	op := &operation{spanName: id.name + " " + id.topic, attrs: []attribute.KeyValue{
+	op := &operation{spanName: id.name + " " + id.topic, series: &series{attrs: []attribute.KeyValue{
 		destination(id.topic), attribute.String("messaging.operation.name", id.name), attribute.String("messaging.operation.type", id.name),
-	}}
+	}}}
 	if id.system != "" {
 		op.attrs = append(op.attrs, system(id.system))
 	}
@@ -66,8 +77,29 @@ func (o *operations) get(id operationID) *operation {
 	op = newOperation(id)
 	o.mu.Lock()
 	defer o.mu.Unlock()
+	if first := o.known[id]; first != nil {
+		return first
+	}
 	if len(o.known) < maxOperations {
 		o.known[id] = op
+		return op
 	}
+	if id.topic = otherName; id.group != "" {
+		id.group = otherName
+	}
+	if o.known[id] == nil {
+		o.known[id] = newOperation(id)
+	}
+	op.series = o.known[id].series
 	return op
+}
+
+func (o *operations) observeConsumed(observer metric.Observer, counter metric.Int64Observable) {
+	o.mu.RLock()
+	defer o.mu.RUnlock()
+	for id, op := range o.known {
+		if id.group != "" {
+			observer.ObserveInt64(counter, op.consumed.Load(), metric.WithAttributes(op.attrs...))
+		}
+	}
 }

@@ -38,6 +38,7 @@ type Config struct {
 }
 
 // Middleware returns the instrumentation. List it first, so that it sees all other middleware's work.
+// Make it once and share it, since the MeterProvider keeps each one for good.
 func Middleware(cfg Config) broker.Middleware {
 	if cfg.TracerProvider == nil {
 		cfg.TracerProvider = otel.GetTracerProvider()
@@ -52,9 +53,10 @@ func Middleware(cfg Config) broker.Middleware {
 		tracer:     cfg.TracerProvider.Tracer(scope, trace.WithSchemaURL(schemaURL)),
 		propagator: cfg.Propagator,
 		operations: operations{known: map[operationID]*operation{}},
-		metrics:    newMetrics(cfg.MeterProvider.Meter(scope, metric.WithSchemaURL(schemaURL))),
 	}
-	return broker.Middleware{Publish: in.publish, Handle: in.handle, Observe: in.observe}
+	meter := cfg.MeterProvider.Meter(scope, metric.WithSchemaURL(schemaURL))
+	in.metrics = newMetrics(meter, &in.operations)
+	return broker.Middleware{Publish: in.publish, Handle: in.handle, HandleBatch: broker.EachInBatch(in.handle), Observe: in.observe, Run: watcher(meter)}
 }
 
 type instrumentation struct {
@@ -106,11 +108,14 @@ func (in *instrumentation) handle(next broker.Handler) broker.Handler {
 		d := broker.DeliveryFrom(ctx)
 		op := in.operations.get(operationID{d.System, "process", d.Topic, d.Group})
 		ctx, span := in.continueTrace(ctx, op.spanName, op.start, d, m)
+		if d.Attempt == 1 {
+			op.consumed.Add(1)
+		}
 		began := time.Now()
 		err = errPanic // unless next returns
 		defer func() {
 			describe(span, m) // now, since an Envelope further in has found the ID
-			in.processed(ctx, op, d.Attempt == 1, time.Since(began), err)
+			in.processed(ctx, op, m, began, err)
 			end(span, err)
 		}()
 		return next(ctx, m)

@@ -63,6 +63,9 @@ func (r *rig) totals(t *testing.T) map[string]int64 {
 	}
 	totals := map[string]int64{}
 	for _, m := range data.ScopeMetrics[0].Metrics {
+		if strings.HasPrefix(m.Name, "ferry.member.") { // levels, which add up to nothing
+			continue
+		}
 		switch data := m.Data.(type) {
 		case metricdata.Sum[int64]:
 			for _, point := range data.DataPoints {

@@ -1,0 +1,60 @@
+package otelferry
+
+import (
+	"context"
+	"errors"
+
+	"go.opentelemetry.io/otel"
+	"go.opentelemetry.io/otel/attribute"
+	"go.opentelemetry.io/otel/metric"
+
+	"github.com/ferry/ferry/broker"
+)
+
+// watcher reports on a subscription while it consumes. Its status is read at each
+// collection, and so costs a message nothing. The instruments are sums, not gauges,
+// so that two members of a group in one process add up.
+func watcher(meter metric.Meter) func(context.Context, broker.Member) {
+	var errs []error
+	level := func(name, unit, description string) metric.Int64Observable {
+		instrument, err := meter.Int64ObservableUpDownCounter(name, metric.WithUnit(unit), metric.WithDescription(description))
+		errs = append(errs, err)
+		return instrument
+	}
+	inFlight := level("ferry.member.in_flight", "{message}", "Messages that are in a handler.")
+	held := level("ferry.member.held", "{message}", "Messages fetched and not finished.")
+	failing := level("ferry.member.failing", "{message}", "Held messages that have failed or been deferred.")
+	shards := level("ferry.member.shards", "{shard}", "Partitions, shards or queues being read.")
+	conditions := level("ferry.member.condition", "{member}", "Members that are paused, hung, isolating a crash or behind an open breaker.")
+	rebalances, err := meter.Int64ObservableCounter("ferry.member.rebalances", metric.WithUnit("{shard}"), metric.WithDescription("Shards handed over or lost."))
+	if err = errors.Join(append(errs, err)...); err != nil {
+		otel.Handle(err)
+		return nil
+	}
+	return func(ctx context.Context, m broker.Member) {
+		common := metric.WithAttributes(destination(m.Topic), group(m.Group))
+		registration, err := meter.RegisterCallback(func(_ context.Context, o metric.Observer) error {
+			s := m.Status()
+			o.ObserveInt64(inFlight, int64(s.InFlight), common)
+			o.ObserveInt64(held, int64(s.Held), common)
+			o.ObserveInt64(failing, int64(s.Failing), common)
+			o.ObserveInt64(shards, int64(s.Shards), common)
+			o.ObserveInt64(rebalances, s.Rebalances, common)
+			for name, holds := range map[string]bool{"paused": s.Paused, "hung": s.Hung, "isolating": s.Isolating, "breaker_open": s.BreakerOpen} {
+				var n int64
+				if holds {
+					n = 1
+				}
+				o.ObserveInt64(conditions, n, common, metric.WithAttributes(attribute.String("ferry.condition", name)))
+			}
+			return nil
+		}, inFlight, held, failing, shards, rebalances, conditions)
+		if err == nil {
+			<-ctx.Done()
+			err = registration.Unregister()
+		}
+		if err != nil {
+			otel.Handle(err)
+		}
+	}
+}
