@@ -58,6 +58,7 @@ type Bus struct {
 	layout    *wire.Layout
 	topics    *send.Topics
 	chain     Publisher // the publish middleware, or nil without any
+	replies   replyDesk
 
 	closing, done chan struct{}
 
@@ -191,6 +192,7 @@ func (b *Bus) Close() error {
 	for _, c := range consumers {
 		errs = append(errs, c.Stop(ctx))
 	}
+	errs = append(errs, b.replies.close(ctx))
 	if err := b.topics.Close(ctx); err != nil {
 		errs = append(errs, fmt.Errorf("ferry: some messages were still unconfirmed at DrainTimeout: %w", err))
 	}

@@ -115,7 +115,7 @@ func (c *Consumer) setUp(ctx context.Context, s *Subscription, w work) error {
 	if s.Window == 0 { // one batch fills while another runs
 		spec.Window = max(spec.Window, 2*w.batch.Size)
 	}
-	middleware := slices.Concat(b.cfg.Middleware, s.Middleware)
+	middleware := slices.Concat(s.outermost, b.cfg.Middleware, s.Middleware)
 	policy, err := b.policy(s, middleware)
 	if err != nil {
 		return err

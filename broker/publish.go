@@ -2,16 +2,11 @@ package broker
 
 import (
 	"context"
-	"time"
 
 	"github.com/ferry/ferry/broker/driver"
 	"github.com/ferry/ferry/broker/internal/send"
 	"github.com/ferry/ferry/broker/internal/wire"
 )
-
-// maxHeldDelay is the furthest DeliverAt on a broker that cannot delay, where
-// the message takes up room in each consumer's window until it is due.
-const maxHeldDelay = time.Minute
 
 // Publish sends messages and waits until the broker has confirmed them all.
 // Otherwise it returns a *BatchError. No message is stored ahead of, or without,
@@ -160,12 +155,8 @@ func (b *Bus) encode(p *send.Pipeline, s Stamped, r *driver.Record) error {
 	*r = b.layout.Encode(&e)
 	r.DedupID = s.DedupID
 	if !e.DeliverAt.IsZero() {
-		switch delay := time.Until(e.DeliverAt); {
-		case p.Delays():
-			r.Delay = max(delay, 0)
-		case delay > maxHeldDelay:
-			return send.Invalid(driver.Errorf(ErrUnsupported,
-				"this %s topic cannot delay a message by more than %v: schedule it through the outbox", b.abilities.System, maxHeldDelay))
+		if err := b.delay(p, r, e.DeliverAt); err != nil {
+			return err
 		}
 	}
 	return p.Check(r, wire.Reserve)

@@ -51,6 +51,8 @@ type Subscription struct {
 	Window int
 	// WindowBytes bounds those messages' bytes, for all shards together. The default is 64 MiB.
 	WindowBytes int
+
+	outermost []Middleware // runs outside the bus's
 }
 
 // spec validates a subscription and fills in its defaults.

@@ -53,6 +53,7 @@ const (
 	forMessages role = iota
 	forRetries
 	forDeadLetters
+	forReplies
 )
 
 // topic is a full name, with what it takes to make the topic again.

@@ -55,6 +55,10 @@ func (s scope) filters() string { return string(s) + "filters" } // marker: some
 func (s scope) letters() string { return string(s) + "letters" } // a dead-letter topic's stream
 func (s scope) stream() string  { return string(s) + "stream" }
 
+// Names of a reply topic.
+func (s scope) replies() string               { return string(s) + "replies" } // exchange in front of its mailboxes
+func (s scope) mailbox(address string) string { return string(s) + "to:" + address }
+
 // Names of a group.
 func (s scope) in() string         { return string(s) + "in" }   // exchange in front of its queues
 func (s scope) rest() string       { return string(s) + "rest" } // exchange for messages that name no shard

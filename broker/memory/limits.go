@@ -24,6 +24,7 @@ type limits struct {
 	perMessage, perHeader  int
 	base64                 bool          // a body that is not text grows by a third
 	delays                 bool          // a topic can withhold a message
+	maxDelay               time.Duration // if such a topic has a ceiling
 	needsGroup             bool          // a message that reaches no group is refused
 	hold                   time.Duration // how long a message can be held, if there is an end
 }
@@ -44,6 +45,7 @@ var brokers = map[string]limits{
 	"sqs": {
 		binding:    driver.Binding{Prefix: "ce-", ContentType: "ce-datacontenttype", NativeNil: true, MaxHeaders: 9, Native: isPlain},
 		atMostOnce: true, message: 256 << 10, perMessage: 20, perHeader: 6, base64: true, delays: true, hold: 12 * time.Hour,
+		maxDelay: driver.TieredCeiling,
 	},
 	"pulsar": {
 		binding: driver.Binding{Prefix: "ce_", ContentType: "content-type", NativeKey: true, NativeNil: true, Native: isPlain},
@@ -110,7 +112,7 @@ func (s *store) sender(t *topic, only *group) driver.Sender {
 
 func (s limitedSender) Traits() driver.Traits {
 	traits := s.sender.Traits()
-	traits.Delays = s.limits.delays || s.only != nil
+	traits.Delays, traits.MaxDelay = s.limits.delays || s.only != nil, s.limits.maxDelay
 	return traits
 }
 

@@ -17,6 +17,8 @@ type store struct {
 	limits  *limits // nil unless it is like another broker
 	drivers int     // guarded by named
 
+	mailboxes sync.Map // each mailboxID's Deliver
+
 	mu      sync.Mutex
 	topics  map[string]*topic
 	unused  []entry

@@ -120,6 +120,9 @@ func newPipeline(timeout time.Duration) *Pipeline {
 // Delays reports whether the broker honours Record.Delay.
 func (p *Pipeline) Delays() bool { return p.traits.Delays }
 
+// MaxDelay is the sender's own ceiling on delays, or zero.
+func (p *Pipeline) MaxDelay() time.Duration { return p.traits.MaxDelay }
+
 // Check tells whether a record fits the broker with spare bytes left. Its error is a result.
 func (p *Pipeline) Check(r *driver.Record, spare int) error {
 	if err := (*p.sender.Load()).Check(r, spare); err != nil {

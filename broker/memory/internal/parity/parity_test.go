@@ -76,6 +76,9 @@ func TestSizesAreThoseOfADefaultServer(t *testing.T) {
 			if got, want := senders[0].Traits().Delays, senders[1].Traits().Delays; got != want {
 				t.Errorf("Delays is %v, want %v", got, want)
 			}
+			if got, want := senders[0].Traits().MaxDelay, senders[1].Traits().MaxDelay; got != want {
+				t.Errorf("MaxDelay is %v, want %v", got, want)
+			}
 			for name, record := range records {
 				refused := sort.Search(most, func(n int) bool { return senders[0].Check(record(n), 0) != nil })
 				fits, over := senders[1].Check(record(refused-1), 0), senders[1].Check(record(refused+framing), 0)

@@ -1,0 +1,38 @@
+// Package reply matches replies to the calls that wait for them.
+package reply
+
+import (
+	"crypto/rand"
+	"strconv"
+	"strings"
+)
+
+// Header names a request's ticket. Its reply carries the same.
+const Header = "reply-ticket"
+
+const (
+	version       = "v1."
+	addressLength = 26
+	addressBytes  = "abcdefghijklmnopqrstuvwxyz234567"
+)
+
+// A Ticket names one call of one mailbox. It never names a topic.
+type Ticket struct {
+	Address string
+	Call    uint64
+}
+
+func newAddress() string { return strings.ToLower(rand.Text()[:addressLength]) }
+
+func (t Ticket) String() string { return version + t.Address + "." + strconv.FormatUint(t.Call, 10) }
+
+// ParseTicket accepts only what String writes, so an address is safe in any broker's names.
+func ParseTicket(text string) (Ticket, bool) {
+	address, number, _ := strings.Cut(strings.TrimPrefix(text, version), ".")
+	call, err := strconv.ParseUint(number, 10, 64)
+	t := Ticket{address, call}
+	if err != nil || len(address) != addressLength || strings.Trim(address, addressBytes) != "" || t.String() != text {
+		return Ticket{}, false
+	}
+	return t, true
+}

@@ -1,0 +1,225 @@
+package broker
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/broker/internal/reply"
+	"github.com/ferry/ferry/broker/internal/send"
+	"github.com/ferry/ferry/broker/internal/verdict"
+	"github.com/ferry/ferry/broker/internal/wire"
+)
+
+// Serve subscribes a responder to the service's requests; sub.Topic may be left
+// empty. The function's context also ends at the caller's deadline.
+//
+// Its value is sent once every middleware has succeeded. A *RemoteError without a
+// verdict is sent as the answer. Any other error is treated as a handler's is, and
+// the caller gets CodeFailed if the request fails for good. A reply that cannot be
+// sent never makes the function run again. A request that was merely published gets none.
+func (s Service[Request, Reply]) Serve(ctx context.Context, bus *Bus, sub Subscription, fn func(context.Context, Request) (Reply, error)) (*Consumer, error) {
+	replies, err := s.replies()
+	switch {
+	case err != nil:
+		return nil, s.wrap(err)
+	case fn == nil:
+		return nil, s.wrap(errors.New("the function is nil"))
+	case sub.Topic != "" && sub.Topic != s.Requests.Name:
+		return nil, s.wrap(fmt.Errorf("the subscription's Topic is %.200q: leave it empty", sub.Topic))
+	}
+	r, err := newResponder(ctx, bus, replies.Name)
+	if err != nil {
+		return nil, s.wrap(err)
+	}
+	sub.Topic, sub.outermost = s.Requests.Name, []Middleware{{Handle: r.replyAfter, Observe: r.observe}}
+	return bus.Subscribe(ctx, sub, r.handler(func(ctx context.Context, m *Message) (*Message, error) {
+		request, err := s.Requests.Decode(ctx, m)
+		if err != nil {
+			return nil, err
+		}
+		value, err := fn(ctx, request)
+		if err != nil {
+			return nil, err
+		}
+		return replies.Encode(ctx, value)
+	}))
+}
+
+// A responder sends one subscription's replies.
+type responder struct {
+	bus     *Bus
+	topic   driver.TopicSpec
+	senders *send.Topics
+	chain   Publisher // the bus's publish middleware, before toMailbox
+}
+
+func newResponder(ctx context.Context, bus *Bus, topic string) (r *responder, err error) {
+	r = &responder{bus: bus, topic: driver.TopicSpec{Name: topic, Create: bus.cfg.Provision}}
+	if r.senders, err = bus.replySenders(); err != nil {
+		return nil, err
+	}
+	if _, err = r.senders.Open(ctx, r.topic); err != nil {
+		return nil, err
+	}
+	if r.chain = wrapPublisher(PublisherFunc(r.toMailbox), bus.cfg.Middleware); r.chain == nil {
+		r.chain = PublisherFunc(r.toMailbox)
+	}
+	return r, nil
+}
+
+// A caller is who waits for a request's reply, and until when.
+type caller struct {
+	ticket   reply.Ticket
+	deadline time.Time
+}
+
+// callerOf returns the zero caller for a request without a ticket.
+func callerOf(m *Message) (caller, error) {
+	text, asked := m.Headers.Lookup(reply.Header)
+	ticket, ok := reply.ParseTicket(text)
+	if asked && !ok {
+		return caller{}, Permanent(fmt.Errorf("the %s header %.64q is not a ticket: send requests with Client.Call", reply.Header, text))
+	}
+	return caller{ticket, m.ExpiresAt}, nil
+}
+
+// An answer waits for the middleware around its handler to succeed.
+type answer struct {
+	ctx    context.Context // the handler's, for its trace
+	to     caller
+	reply  *Message
+	remote *RemoteError
+}
+
+type (
+	answerKey struct{} // its value is an *atomic.Pointer[answer]
+	ticketKey struct{}
+)
+
+func (r *responder) handler(respond func(context.Context, *Message) (*Message, error)) Handler {
+	return func(ctx context.Context, m *Message) error {
+		slot, ok := ctx.Value(answerKey{}).(*atomic.Pointer[answer])
+		if !ok {
+			return errContextReplaced
+		}
+		slot.Store(nil)
+		to, err := callerOf(m)
+		if err != nil {
+			return err
+		}
+		a := &answer{ctx: ctx, to: to}
+		if !to.deadline.IsZero() {
+			var cancel context.CancelFunc
+			ctx, cancel = context.WithDeadline(ctx, to.deadline)
+			defer cancel()
+			if !time.Now().Before(to.deadline) { // since the engine looked
+				return Discard(errors.New("the caller's deadline has passed"))
+			}
+		}
+		a.reply, err = respond(ctx, m)
+		if remote, ok := errors.AsType[*RemoteError](err); ok && remote != nil && !verdict.Has(err) {
+			a.remote, err = remote, Discard(err) // still an error, so that a transaction rolls back
+		} else if err != nil {
+			return err
+		}
+		slot.Store(a)
+		return err
+	}
+}
+
+// replyAfter is the outermost middleware, so no reply claims what an inbox then fails to commit.
+func (r *responder) replyAfter(next Handler) Handler {
+	return func(ctx context.Context, m *Message) error {
+		var slot atomic.Pointer[answer]
+		err := next(context.WithValue(ctx, answerKey{}, &slot), m)
+		switch a := slot.Load(); {
+		case a == nil:
+			return err
+		case a.remote != nil && (err == nil || IsDiscard(err)):
+			r.sendError(a.ctx, a.to, a.remote)
+		case err != nil:
+			return err
+		default:
+			if err := r.send(a.ctx, a.to, a.reply); IsPermanent(err) {
+				r.sendError(a.ctx, a.to, &RemoteError{CodeReplyRefused, err.Error()})
+			}
+		}
+		return nil
+	}
+}
+
+// observe tells the caller of a request that has failed for good, wherever it failed.
+func (r *responder) observe(ctx context.Context, e Event) {
+	if e.Step != DeadLettered && e.Step != Discarded {
+		return
+	}
+	if to, err := callerOf(e.Delivery.Message); err == nil {
+		r.sendError(ctx, to, &RemoteError{CodeFailed, fmt.Sprint(e.Err)})
+	}
+}
+
+func (r *responder) sendError(ctx context.Context, to caller, e *RemoteError) {
+	const longest = 1024
+	cut := func(s string) string { return strings.ToValidUTF8(s[:min(len(s), longest)], "") }
+	body, _ := json.Marshal(RemoteError{cut(e.Code), cut(e.Message)}) // strings always encode
+	_ = r.send(ctx, to, &Message{Type: remoteErrorType, ContentType: "application/json", Body: body})
+}
+
+// send logs its own failure. It tries for as long as the caller waits, up to
+// PublishTimeout, even if the handler used up its own time.
+func (r *responder) send(ctx context.Context, to caller, m *Message) error {
+	deadline := time.Now().Add(r.bus.cfg.PublishTimeout)
+	if !to.deadline.IsZero() && to.deadline.Before(deadline) {
+		deadline = to.deadline
+	}
+	if to.ticket.Address == "" || time.Until(deadline) <= 0 {
+		return nil
+	}
+	ctx, cancel := context.WithDeadline(context.WithValue(context.WithoutCancel(ctx), ticketKey{}, to.ticket), deadline)
+	defer cancel()
+	msgs := []*Message{m}
+	_ = stamp(r.bus.cfg.Source, msgs) // it is not nil
+	ctx, p := newPublication(ctx, r.bus.abilities.System, false)
+	err := p.truthful(r.chain.Publish(ctx, r.topic.Name, inherit(ctx, msgs)...), 1)
+	if p.end(err); err != nil {
+		r.bus.cfg.Logger.Warn("ferry: a reply was not confirmed", "topic", r.topic.Name, "id", m.ID, "error", err)
+	}
+	return err
+}
+
+// toMailbox is the publisher that the innermost middleware wraps. It adds the
+// ticket last, since the caller must read that before any middleware has run.
+func (r *responder) toMailbox(ctx context.Context, topic string, msgs ...*Message) error {
+	ticket, ok := ctx.Value(ticketKey{}).(reply.Ticket)
+	if !ok || topic != r.topic.Name { // a middleware's own message
+		return r.bus.afterMiddleware(ctx, topic, msgs...)
+	}
+	p, err := r.senders.Get(ctx, r.topic)
+	if err != nil {
+		return failAll(len(msgs), err)
+	}
+	errs := p.Publish(ctx, len(msgs), func(i int, record *driver.Record) error {
+		if msgs[i] == nil {
+			return send.Invalid(errNilMessage)
+		}
+		m := *msgs[i]
+		m.Headers.Set(reply.Header, ticket.String())
+		e := m.envelope()
+		if err := wire.Validate(&e); err != nil {
+			return send.Invalid(err)
+		}
+		*record = r.bus.layout.Encode(&e)
+		record.Key, record.Route = ticket.Address, ticket.Address
+		return p.Check(record, 0)
+	})
+	if errs != nil {
+		return &BatchError{Errs: errs}
+	}
+	return nil
+}

@@ -1,0 +1,53 @@
+package nats
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/nats-io/nats.go"
+
+	"github.com/ferry/ferry/broker/driver"
+)
+
+var _ driver.Replier = (*Driver)(nil)
+
+// replyRoot starts the subjects of replies, which travel on core NATS in both modes.
+const replyRoot = "ferry1-reply"
+
+func replySpace(topic string) coreSpace {
+	return coreSpace{space: newSpace(replyRoot + "." + token(topic) + ".*")}
+}
+
+// Replies implements driver.Replier.
+func (d *Driver) Replies(_ context.Context, spec driver.TopicSpec) (driver.Sender, error) {
+	return &coreSender{conn: d.conn, space: replySpace(spec.Name)}, nil
+}
+
+// Listen implements driver.Replier. The client subscribes again after a reconnect.
+func (d *Driver) Listen(ctx context.Context, m driver.Mailbox) error {
+	c, subject := d.conn, replySpace(m.Topic.Name).subject(m.Address)
+	release := c.guard(ctx)
+	earlier := c.nc.LastError()
+	sub, err := c.nc.Subscribe(subject, func(reply *nats.Msg) {
+		m.Deliver(driver.Delivery{Headers: decodeHeaders(reply.Header), Body: reply.Data})
+	})
+	if release(); err != nil {
+		return fmt.Errorf("nats: subscribe to %q: %w", subject, err)
+	}
+	defer func() {
+		leaving, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Second)
+		defer cancel()
+		defer c.guard(leaving)()
+		_ = sub.Unsubscribe() // It fails only if it has ended already.
+	}()
+	if err := c.flush(ctx); err != nil {
+		return err
+	}
+	if denied, denial := c.deniedSince(earlier); denied == subject {
+		return denial
+	}
+	m.Ready()
+	<-ctx.Done()
+	return ctx.Err()
+}

@@ -1,0 +1,157 @@
+package sqs
+
+import (
+	"context"
+	"fmt"
+	"strconv"
+	"sync"
+	"time"
+
+	"github.com/aws/aws-sdk-go-v2/aws"
+	"github.com/aws/aws-sdk-go-v2/service/sqs"
+	"github.com/aws/aws-sdk-go-v2/service/sqs/types"
+
+	"github.com/ferry/ferry/broker/driver"
+)
+
+const (
+	// aliveTag holds the Unix time at which a reply queue's owner last vouched for it.
+	aliveTag      = "ferry-alive"
+	aliveInterval = 10 * time.Minute
+	// abandonedAfter leaves room for missed renewals and for clocks that differ.
+	abandonedAfter = time.Hour
+
+	mailboxRetention = 5 * time.Minute
+	mailboxPollers   = 2
+	mailboxWait      = 20 * time.Second
+)
+
+// Listen implements driver.Replier. SQS has nothing that ends with a connection,
+// so the mailbox is a standard queue that its owner deletes, or else a later caller.
+func (d *Driver) Listen(ctx context.Context, m driver.Mailbox) error {
+	prefix := mailboxPrefix(m.Topic.Name)
+	if !m.Topic.Create {
+		return driver.Errorf(driver.ErrUnsupported,
+			"sqs: a caller receives replies in a queue of its own: set Provision, and allow it to create and delete the queues %s*", prefix)
+	}
+	q, err := d.createQueue(ctx, prefix+m.Address, mailboxRetention, nil)
+	if err != nil {
+		return fmt.Errorf("sqs: %w", err)
+	}
+	defer func() {
+		leaving, cancel := context.WithTimeout(context.WithoutCancel(ctx), 5*time.Second)
+		defer cancel()
+		if _, err := d.sqs.DeleteQueue(leaving, &sqs.DeleteQueueInput{QueueUrl: &q.url}); err != nil && !missing(err) {
+			m.Logger.Warn("sqs: a reply queue stays until a later caller deletes it", "queue", q.name(), "error", redact(err))
+		}
+	}()
+	if err := d.vouchFor(ctx, q); err != nil {
+		return err
+	}
+	m.Ready()
+
+	ctx, fail := context.WithCancelCause(ctx)
+	defer fail(nil)
+	var tasks sync.WaitGroup
+	for range mailboxPollers {
+		tasks.Go(func() { fail(d.pollMailbox(ctx, q, m.Deliver)) })
+	}
+	tasks.Go(func() {
+		if err := d.sweepMailboxes(ctx, prefix); err != nil && ctx.Err() == nil {
+			m.Logger.Warn("sqs: the reply queues of callers that died cannot be deleted", "error", redact(err))
+		}
+	})
+	for sleep(ctx, aliveInterval) {
+		if err := d.vouchFor(ctx, q); err != nil && ctx.Err() == nil {
+			m.Logger.Warn("sqs: another caller may take a reply queue for abandoned", "error", err)
+		}
+	}
+	tasks.Wait()
+	return context.Cause(ctx)
+}
+
+func (d *Driver) vouchFor(ctx context.Context, q *queue) error {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	tags := map[string]string{aliveTag: strconv.FormatInt(time.Now().Unix(), 10)}
+	if _, err := d.sqs.TagQueue(ctx, &sqs.TagQueueInput{QueueUrl: &q.url, Tags: tags}); err != nil {
+		return setupError("sqs: tagging queue "+q.name(), err)
+	}
+	return nil
+}
+
+// pollMailbox outlasts any fault but a refusal.
+func (d *Driver) pollMailbox(ctx context.Context, q *queue, deliver func(driver.Delivery)) error {
+	for failures := 0; ctx.Err() == nil; {
+		switch err := d.receiveReplies(ctx, q, deliver); {
+		case err == nil:
+			failures = 0
+		case refused(err):
+			return setupError("sqs: receiving from queue "+q.name(), err)
+		default:
+			pause(ctx, failures)
+			failures++
+		}
+	}
+	return ctx.Err()
+}
+
+func (d *Driver) receiveReplies(ctx context.Context, q *queue, deliver func(driver.Delivery)) error {
+	ctx, cancel := context.WithTimeout(ctx, mailboxWait+requestTimeout)
+	defer cancel()
+	out, err := d.sqs.ReceiveMessage(ctx, &sqs.ReceiveMessageInput{
+		QueueUrl: &q.url, MaxNumberOfMessages: maxBatch, MessageAttributeNames: []string{"All"},
+		// A reply whose response was lost comes again soon, and a repeat does no harm.
+		WaitTimeSeconds: seconds(mailboxWait), VisibilityTimeout: 2,
+	}, sqsOnce)
+	if err != nil || len(out.Messages) == 0 {
+		return err
+	}
+	entries := make([]types.DeleteMessageBatchRequestEntry, len(out.Messages))
+	for i := range out.Messages {
+		deliver(message(&out.Messages[i]).Delivery())
+		entries[i] = types.DeleteMessageBatchRequestEntry{Id: entryID(i), ReceiptHandle: out.Messages[i].ReceiptHandle}
+	}
+	_, err = d.sqs.DeleteMessageBatch(ctx, &sqs.DeleteMessageBatchInput{QueueUrl: &q.url, Entries: entries}, sqsOnce)
+	return err
+}
+
+// sweepMailboxes deletes the reply queues that nobody has vouched for lately.
+func (d *Driver) sweepMailboxes(ctx context.Context, prefix string) error {
+	ctx, cancel := context.WithTimeout(ctx, aliveInterval)
+	defer cancel()
+	pages := sqs.NewListQueuesPaginator(d.sqs, &sqs.ListQueuesInput{QueueNamePrefix: &prefix, MaxResults: aws.Int32(1000)})
+	for pages.HasMorePages() {
+		page, err := pages.NextPage(ctx)
+		if err != nil {
+			return err
+		}
+		for _, url := range page.QueueUrls {
+			abandoned, err := d.isAbandoned(ctx, url)
+			if abandoned {
+				_, err = d.sqs.DeleteQueue(ctx, &sqs.DeleteQueueInput{QueueUrl: &url})
+			}
+			if err != nil && !missing(err) && !notFound(err) {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (d *Driver) isAbandoned(ctx context.Context, url string) (bool, error) {
+	out, err := d.sqs.ListQueueTags(ctx, &sqs.ListQueueTagsInput{QueueUrl: &url})
+	if err != nil || out.Tags[formatTag] == "" {
+		return false, err
+	}
+	alive := out.Tags[aliveTag]
+	if alive == "" { // it is new, or its owner died at once
+		q, err := d.describeQueue(ctx, url)
+		if err != nil {
+			return false, err
+		}
+		alive = q.attributes["CreatedTimestamp"]
+	}
+	at, bad := strconv.ParseInt(alive, 10, 64)
+	return bad == nil && time.Since(time.Unix(at, 0)) > abandonedAfter, nil
+}
