@@ -42,7 +42,7 @@ func (s Service[Request, Reply]) Client(ctx context.Context, bus *Bus) (*Client[
 	if _, err := bus.topics.Open(ctx, driver.TopicSpec{Name: s.Requests.Name, Create: bus.cfg.Provision}); err != nil {
 		return nil, s.wrap(err)
 	}
-	c.arrival = newAdapter(bus.abilities.System, groupID{s.Replies.Name, callerGroup}, c.accept, bus.cfg.Middleware, bus.cfg.Logger)
+	c.arrival = newAdapter(bus.abilities.System, groupID{s.Replies.Name, callerGroup}, work{handler: c.accept}, bus.cfg.Middleware, bus.cfg.Logger)
 	return c, nil
 }
 

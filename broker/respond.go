@@ -1,10 +1,12 @@
 package broker
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -19,10 +21,11 @@ import (
 // Serve subscribes a responder to the service's requests; sub.Topic may be left
 // empty. The function's context also ends at the caller's deadline.
 //
-// Its value is sent once every middleware has succeeded. A *RemoteError without a
-// verdict is sent as the answer. Any other error is treated as a handler's is, and
-// the caller gets CodeFailed if the request fails for good. A reply that cannot be
-// sent never makes the function run again. A request that was merely published gets none.
+// Its value is sent once every middleware has succeeded. Its error is treated as a
+// handler's is, but that a *RemoteError is discarded rather than retried. When a
+// request has failed for good, the caller gets that RemoteError, or else CodeFailed.
+// A reply that cannot be sent never makes the function run again. A request that
+// was merely published gets none.
 func (s Service[Request, Reply]) Serve(ctx context.Context, bus *Bus, sub Subscription, fn func(context.Context, Request) (Reply, error)) (*Consumer, error) {
 	replies, err := s.replies()
 	switch {
@@ -37,7 +40,9 @@ func (s Service[Request, Reply]) Serve(ctx context.Context, bus *Bus, sub Subscr
 	if err != nil {
 		return nil, s.wrap(err)
 	}
-	sub.Topic, sub.outermost = s.Requests.Name, []Middleware{{Handle: r.replyAfter, Observe: r.observe}}
+	// Both come after all other middleware has had its say, so no caller hears of what an inbox has yet to record.
+	sub.Topic, sub.outermost = s.Requests.Name, []Middleware{{Handle: r.replyAfter}}
+	sub.Middleware = append(slices.Clip(sub.Middleware), Middleware{Observe: r.reportFailure})
 	return bus.Subscribe(ctx, sub, r.handler(func(ctx context.Context, m *Message) (*Message, error) {
 		request, err := s.Requests.Decode(ctx, m)
 		if err != nil {
@@ -91,10 +96,9 @@ func callerOf(m *Message) (caller, error) {
 
 // An answer waits for the middleware around its handler to succeed.
 type answer struct {
-	ctx    context.Context // the handler's, for its trace
-	to     caller
-	reply  *Message
-	remote *RemoteError
+	ctx   context.Context // the handler's, for its trace
+	to    caller
+	reply *Message
 }
 
 type (
@@ -122,53 +126,50 @@ func (r *responder) handler(respond func(context.Context, *Message) (*Message, e
 				return Discard(errors.New("the caller's deadline has passed"))
 			}
 		}
-		a.reply, err = respond(ctx, m)
-		if remote, ok := errors.AsType[*RemoteError](err); ok && remote != nil && !verdict.Has(err) {
-			a.remote, err = remote, Discard(err) // still an error, so that a transaction rolls back
-		} else if err != nil {
-			return err
+		if a.reply, err = respond(ctx, m); err == nil {
+			slot.Store(a)
+		} else if remoteIn(err) != nil && !verdict.Has(err) {
+			err = Discard(err)
 		}
-		slot.Store(a)
 		return err
 	}
 }
 
-// replyAfter is the outermost middleware, so no reply claims what an inbox then fails to commit.
+func remoteIn(err error) *RemoteError {
+	remote, _ := errors.AsType[*RemoteError](err)
+	return remote
+}
+
 func (r *responder) replyAfter(next Handler) Handler {
 	return func(ctx context.Context, m *Message) error {
 		var slot atomic.Pointer[answer]
 		err := next(context.WithValue(ctx, answerKey{}, &slot), m)
-		switch a := slot.Load(); {
-		case a == nil:
-			return err
-		case a.remote != nil && (err == nil || IsDiscard(err)):
-			r.sendError(a.ctx, a.to, a.remote)
-		case err != nil:
-			return err
-		default:
-			if err := r.send(a.ctx, a.to, a.reply); IsPermanent(err) {
-				r.sendError(a.ctx, a.to, &RemoteError{CodeReplyRefused, err.Error()})
+		if a := slot.Load(); a != nil && err == nil {
+			if refusal := r.send(a.ctx, a.to, a.reply); IsPermanent(refusal) {
+				_ = r.send(a.ctx, a.to, errorReply(&RemoteError{CodeReplyRefused, refusal.Error()}))
 			}
 		}
-		return nil
+		return err
 	}
 }
 
-// observe tells the caller of a request that has failed for good, wherever it failed.
-func (r *responder) observe(ctx context.Context, e Event) {
+// reportFailure answers a request that has failed for good, wherever it failed.
+func (r *responder) reportFailure(ctx context.Context, e Event) {
 	if e.Step != DeadLettered && e.Step != Discarded {
 		return
 	}
 	if to, err := callerOf(e.Delivery.Message); err == nil {
-		r.sendError(ctx, to, &RemoteError{CodeFailed, fmt.Sprint(e.Err)})
+		m := errorReply(cmp.Or(remoteIn(e.Err), &RemoteError{CodeFailed, fmt.Sprint(e.Err)}))
+		new(causeOf(e.Delivery.Message)).bequeath(m)
+		_ = r.send(ctx, to, m)
 	}
 }
 
-func (r *responder) sendError(ctx context.Context, to caller, e *RemoteError) {
+func errorReply(e *RemoteError) *Message {
 	const longest = 1024
 	cut := func(s string) string { return strings.ToValidUTF8(s[:min(len(s), longest)], "") }
 	body, _ := json.Marshal(RemoteError{cut(e.Code), cut(e.Message)}) // strings always encode
-	_ = r.send(ctx, to, &Message{Type: remoteErrorType, ContentType: "application/json", Body: body})
+	return &Message{Type: remoteErrorType, ContentType: "application/json", Body: body}
 }
 
 // send logs its own failure. It tries for as long as the caller waits, up to

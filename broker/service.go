@@ -33,7 +33,7 @@ func (s Service[Request, Reply]) wrap(err error) error {
 }
 
 // RemoteError is an error that came back in place of a reply. A responder that
-// returns one gives it as its answer: the request is not retried or dead-lettered.
+// returns one gives it as its answer: the request is discarded, not retried.
 type RemoteError struct {
 	// Code is for callers to branch on. Those that start with "ferry." are Ferry's.
 	Code    string `json:"code"`

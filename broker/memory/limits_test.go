@@ -47,7 +47,7 @@ func TestItRefusesWhatItsModelRefuses(t *testing.T) {
 		"100 KiB of headers": {publish(broker.Message{Headers: header(100 << 10)}), broker.ErrTooLarge, "nats"},
 		"200 KiB of headers": {publish(broker.Message{Headers: header(200 << 10)}), broker.ErrTooLarge, "nats rabbit"},
 		"a long delay":       {publish(broker.Message{DeliverAt: time.Now().AddDate(0, 1, 0)}), broker.ErrUnsupported, "kafka rabbit sqs"},
-		"a delay of days":    {publish(broker.Message{DeliverAt: time.Now().AddDate(0, 0, 6)}), nil, ""},
+		"a delay of days":    {publish(broker.Message{DeliverAt: time.Date(2000, 1, 7, 0, 0, 0, 0, time.UTC)}), nil, ""}, // virtual time starts in 2000
 		"at most once":       {subscribe(broker.Subscription{AtMostOnce: true}), broker.ErrUnsupported, "pulsar rabbit"},
 		"a start time":       {subscribe(broker.Subscription{Start: broker.Start{Time: time.Now()}}), broker.ErrUnsupported, "rabbit sqs"},
 		"a long hold":        {subscribe(broker.Subscription{Timeout: 3 * time.Hour}), broker.ErrUnsupported, "sqs"},

@@ -116,7 +116,13 @@ func delaysHoldUpNoOther(e *env) {
 	handler, got := e.collectOnTime()
 	s := e.subscription()
 	s.Concurrency, s.Window = 4, 8
-	n := e.member(s, handler)
+	var overdue atomic.Pointer[time.Time]
+	n := e.member(s, func(ctx context.Context, m *broker.Message) error {
+		if at := overdue.Load(); m.ID == "distant" && time.Until(m.DeliverAt) <= 0 && (at == nil || time.Now().Before(*at)) {
+			return nil // so slow a broker that it fell due while the others were still on their way
+		}
+		return handler(ctx, m)
+	})
 	key := func(i int) string { return "key-" + strconv.Itoa(i%keys) }
 	var prompt []string
 	publishPrompt := func() {
@@ -129,7 +135,7 @@ func delaysHoldUpNoOther(e *env) {
 	publishPrompt() // so that joining is over
 	e.expectIDs(got, prompt...)
 
-	distant := make([]*broker.Message, e.scaled(120))
+	distant := make([]*broker.Message, max(e.scaled(600)/5, 6*keys))
 	for i := range distant {
 		// The shortest shares a tier with the one that is due soon.
 		delay := []time.Duration{58 * time.Second, 10 * time.Minute, 24 * time.Hour}[i/keys%3]
@@ -138,6 +144,7 @@ func delaysHoldUpNoOther(e *env) {
 	n.publish(distant...)
 	n.publish(&broker.Message{Key: key(0), ID: "soon", DeliverAt: time.Now().Add(longDelay)})
 	publishPrompt()
+	overdue.Store(new(time.Now().Add(45 * time.Second)))
 	e.expectIDs(got, append(prompt, "soon")...)
 	if err := n.Health(e.Context()); err != nil {
 		e.Errorf("messages that are not due made the bus unhealthy: %v", err)

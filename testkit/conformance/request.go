@@ -124,18 +124,28 @@ func concurrentCallers(e *env) {
 	responder.stop()
 }
 
+// inflate makes one reply too large for any broker, more cheaply than a codec would.
+var inflate = broker.Middleware{Publish: func(next broker.Publisher) broker.Publisher {
+	return broker.PublisherFunc(func(ctx context.Context, topic string, msgs ...*broker.Message) error {
+		if string(msgs[0].Body) == `"HUGE"` {
+			msgs[0].Body = make([]byte, 17<<20)
+		}
+		return next.Publish(ctx, topic, msgs...)
+	})
+}}
+
 func remoteErrors(e *env) {
 	soldOut := &broker.RemoteError{Code: "sold-out", Message: "none left \u2014 sorry"}
 	var refusals atomic.Int32
-	n := e.node().serve(e.subscription(attempts(2)), func(ctx context.Context, request string) (string, error) {
+	cfg := e.config()
+	cfg.Middleware = append(cfg.Middleware, inflate)
+	n := e.nodeOn(e.h.Open(e.T), cfg).serve(e.subscription(attempts(2)), func(ctx context.Context, request string) (string, error) {
 		switch {
 		case request == "refused":
 			refusals.Add(1)
 			return "", fmt.Errorf("checking stock: %w", soldOut)
 		case request == "panics":
 			panic("out of range")
-		case request == "huge":
-			return strings.Repeat("a", 17<<20), nil
 		case request == "fails", broker.DeliveryFrom(ctx).Attempt == 1:
 			return "", errFailed
 		}
