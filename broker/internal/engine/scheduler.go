@@ -294,7 +294,7 @@ func (s *scheduler) after(it *item, wait time.Duration, then func()) {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		if l.mayStart() {
-			it.trouble.next = time.Time{}
+			it.trouble.next, it.fetched = time.Time{}, s.age() // so that retries gather into batches again
 			then()
 		}
 	})

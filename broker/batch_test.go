@@ -1,0 +1,222 @@
+package broker_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"runtime"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/ferry/ferry/broker"
+)
+
+func ids(batch []*broker.Message) string {
+	var all []string
+	for _, m := range batch {
+		all = append(all, m.ID)
+	}
+	slices.Sort(all)
+	return strings.Join(all, "+")
+}
+
+// batches subscribes one worker, and notes each batch with its time.
+func (r *rig) batches(b broker.Batch, h broker.BatchHandler) *journal {
+	r.Helper()
+	seen, began := &journal{}, time.Now()
+	_, err := r.SubscribeBatch(r.Context(), broker.Subscription{Topic: "t", Group: "g", Concurrency: 1}, b,
+		func(ctx context.Context, batch []*broker.Message) error {
+			seen.add(fmt.Sprint(ids(batch), "@", time.Since(began)))
+			return h(ctx, batch)
+		})
+	r.must(err)
+	return seen
+}
+
+func succeed(context.Context, []*broker.Message) error { return nil }
+
+var exactBackoff = setPolicy(func(p *broker.Policy) {
+	p.MaxAttempts, p.Backoff = 2, func(int) time.Duration { return time.Minute }
+})
+
+func TestABatchRunsWhenFullOrAfterItsWait(t *testing.T) {
+	withRig(t, nil, func(r *rig) {
+		seen := r.batches(broker.Batch{Size: 3, Wait: time.Second}, succeed)
+		r.start()
+		r.send("a1", "b1", "c1")
+		synctest.Wait()
+		r.send("d1", "d2", "d3")
+		time.Sleep(900 * time.Millisecond)
+		r.send("e1")
+		r.idle()
+		r.expect("batches", seen.String(), "a1+b1+c1@0s d1+e1@1s d2@1s d3@1s")
+	})
+}
+
+func TestAFailureInABatchHoldsBackOnlyItsKey(t *testing.T) {
+	withRig(t, exactBackoff, func(r *rig) {
+		seen := r.batches(broker.Batch{Wait: time.Second}, func(ctx context.Context, batch []*broker.Message) error {
+			results := make(broker.Results, len(batch))
+			for i, m := range batch {
+				if m.ID == "a1" && broker.DeliveryFrom(broker.ContextFor(ctx, m)).Attempt == 1 {
+					results[i] = errBoom
+				}
+			}
+			return results
+		})
+		r.start()
+		r.send("a1", "a2", "b1", "b2")
+		r.idle()
+		r.expect("batches", seen.String(), "a1+b1@1s b2@1s a1@1m2s a2@1m2s")
+	})
+}
+
+func TestTheBadMessageOfABatchIsIsolated(t *testing.T) {
+	for name, fail := range map[string]func([]*broker.Message) error{
+		"error":     func([]*broker.Message) error { return errBoom },
+		"permanent": func([]*broker.Message) error { return broker.Permanent(errBoom) },
+		"panic":     func([]*broker.Message) error { panic(errBoom) },
+		"goexit":    func([]*broker.Message) error { runtime.Goexit(); return nil },
+		"too few":   func(batch []*broker.Message) error { return make(broker.Results, len(batch)-1) },
+		"wrapped": func(batch []*broker.Message) error {
+			return errors.Join(make(broker.Results, len(batch)), errBoom)
+		},
+		"a publish": func(batch []*broker.Message) error { return &broker.BatchError{Errs: make([]error, len(batch))} },
+		"reordered": func(batch []*broker.Message) error {
+			results := make(broker.Results, len(batch))
+			slices.Reverse(batch)
+			results[slices.IndexFunc(batch, func(m *broker.Message) bool { return m.ID == "7" })] = errBoom
+			return results
+		},
+	} {
+		pass := func(next broker.Handler) broker.Handler { return next }
+		for _, mw := range [][]broker.Middleware{exactBackoff, {exactBackoff[0], {HandleBatch: broker.EachInBatch(pass)}}} {
+			withRig(t, mw, func(r *rig) {
+				done := &journal{}
+				seen := r.batches(broker.Batch{Size: 32}, func(ctx context.Context, batch []*broker.Message) error {
+					if slices.ContainsFunc(batch, func(m *broker.Message) bool { return m.ID == "7" }) {
+						return fail(batch)
+					}
+					for _, m := range batch {
+						done.add(strconv.Itoa(broker.DeliveryFrom(broker.ContextFor(ctx, m)).Attempt))
+					}
+					return nil
+				})
+				r.start()
+				for n := range 32 {
+					r.must(r.Publish(r.Context(), "t", &broker.Message{ID: strconv.Itoa(n)}))
+				}
+				r.idle()
+				r.onlyFailure()
+				r.expect(name, r.memory.Messages("t.g.dlq")[0].ID+done.String(), "7"+strings.Repeat("1 ", 30)+"1")
+				if len(seen.all()) > 13 {
+					r.Errorf("%s: it took %s", name, seen)
+				}
+			})
+		}
+	}
+}
+
+func TestADeferredBatchIsNotSplit(t *testing.T) {
+	withRig(t, nil, func(r *rig) {
+		down := time.Now().Add(30 * time.Second)
+		seen := r.batches(broker.Batch{Size: 3, Wait: time.Second}, func(context.Context, []*broker.Message) error {
+			if time.Now().Before(down) {
+				return broker.Defer(errBoom, time.Minute)
+			}
+			return nil
+		})
+		r.start()
+		r.send("a1", "b1", "c1")
+		r.idle()
+		r.expect("batches", seen.String(), "a1+b1+c1@0s a1+b1+c1@1m0s")
+	})
+}
+
+func TestAHalfFullBatchDoesNotHoldUpADrain(t *testing.T) {
+	withRig(t, nil, func(r *rig) {
+		seen, began := r.batches(broker.Batch{Size: 3, Wait: time.Hour}, succeed), time.Now()
+		stop := r.start()
+		r.send("a1", "b1")
+		synctest.Wait()
+		r.must(stop())
+		r.start()
+		r.send("c1")
+		r.idle()
+		r.expect("batches", seen.String()+" "+time.Since(began).String(), "a1+b1+c1@0s 0s")
+	})
+}
+
+func TestMiddlewareThatCannotTakeBatchesIsRefused(t *testing.T) {
+	withRig(t, []broker.Middleware{{Handle: func(next broker.Handler) broker.Handler { return next }}}, func(r *rig) {
+		_, err := r.SubscribeBatch(r.Context(), broker.Subscription{Topic: "t", Group: "g"}, broker.Batch{}, succeed)
+		if r.expectError(err, "HandleBatch", "TestMiddlewareThatCannotTakeBatchesIsRefused"); !errors.Is(err, broker.ErrUnsupported) {
+			r.Errorf("got %v", err)
+		}
+	})
+}
+
+func TestEachInBatch(t *testing.T) {
+	type tagKey struct{}
+	outcomes := &journal{}
+	handle := func(next broker.Handler) broker.Handler {
+		return func(ctx context.Context, m *broker.Message) error {
+			switch m.ID {
+			case "skip":
+				return nil
+			case "panic":
+				panic(errBoom)
+			}
+			renamed := *m
+			renamed.ID += "!"
+			err := next(context.WithValue(ctx, tagKey{}, "tag-"+m.ID), &renamed)
+			outcomes.add(fmt.Sprint(m.ID, ":", err))
+			return err
+		}
+	}
+	once := setPolicy(func(p *broker.Policy) { p.MaxAttempts = 1 })[0]
+	withRig(t, []broker.Middleware{once, {Handle: handle, HandleBatch: broker.EachInBatch(handle)}}, func(r *rig) {
+		seen := r.batches(broker.Batch{Size: 4}, func(ctx context.Context, batch []*broker.Message) error {
+			results := make(broker.Results, len(batch))
+			for i, m := range batch {
+				own := broker.ContextFor(ctx, m)
+				if results[i] = r.Publish(own, "out", &broker.Message{ID: fmt.Sprint(own.Value(tagKey{}))}); m.ID == "bad!" {
+					results[i] = broker.Discard(errBoom)
+				}
+			}
+			return results
+		})
+		r.start()
+		r.send("skip", "panic", "good", "bad")
+		r.idle()
+		r.expect("batches", seen.String(), "bad!+good!@0s")
+		r.expect("outcomes", fmt.Sprint(slices.Sorted(slices.Values(outcomes.all()))), "[bad:boom good:<nil>]")
+		r.expect("the dead letter", r.onlyFailure().Error, "panic: boom")
+		out := r.memory.Messages("out")
+		r.expect("published", ids(out), "tag-bad+tag-good")
+		for _, m := range out {
+			r.expect("the cause", "tag-"+m.CausationID, m.ID+"!")
+		}
+	})
+}
+
+func TestATypedBatchLeavesOutWhatItCannotDecode(t *testing.T) {
+	withRig(t, nil, func(r *rig) {
+		numbers, got := broker.Topic[int]{Name: "t"}, &journal{}
+		r.batches(broker.Batch{Size: 3}, numbers.BatchHandler(func(_ context.Context, values []int) error {
+			got.add(fmt.Sprint(slices.Sorted(slices.Values(values))))
+			return nil
+		}))
+		r.start()
+		r.must(numbers.Publish(r.Context(), r, 1))
+		r.send("junk")
+		r.must(numbers.Publish(r.Context(), r, 2))
+		r.idle()
+		r.onlyFailure()
+		r.expect("values", got.String(), "[1 2]")
+	})
+}
