@@ -141,7 +141,7 @@ func (c *Consumer) setUp(ctx context.Context, s *Subscription, w work) error {
 	}
 	ad := newAdapter(b.abilities.System, c.id, w, middleware, spec.Logger)
 	cfg := engine.Config{
-		Spec: spec, Group: c.group, Layout: b.layout, Keyed: !s.Unordered, Private: c.private,
+		Spec: spec, Group: c.group, Layout: b.layout, BacklogTrails: b.abilities.BacklogTrails, Keyed: !s.Unordered, Private: c.private,
 		MaxAttempts: policy.MaxAttempts, Backoff: policy.Backoff, Retryable: policy.Retryable,
 		Exhausted: engine.Action(policy.Exhausted), Handle: ad.handle, DeadLetter: deadLetter,
 		MaxCrashes: policy.MaxCrashes, Dock: dock, Rate: policy.Rate, Burst: max(policy.Burst, 1), Breaker: engine.Breaker(policy.Breaker),

@@ -65,10 +65,31 @@ func newSim(ctx context.Context, seed uint64) *Sim {
 // process calls start once, with its own bus, so what start makes dies in a crash.
 // What the scenario made stands for a database, and survives. The middleware is each bus's.
 func (s *Sim) Handle(sub broker.Subscription, start func(bus broker.Publisher) broker.Handler, middleware ...broker.Middleware) {
+	s.serve(sub, middleware, func(bus *broker.Bus, sub broker.Subscription) (*broker.Consumer, error) {
+		var handler broker.Handler
+		if start != nil {
+			handler = start(bus)
+		}
+		return bus.Subscribe(s.ctx, sub, handler)
+	})
+}
+
+// HandleBatch is Handle for a batch handler.
+func (s *Sim) HandleBatch(sub broker.Subscription, batch broker.Batch, start func(bus broker.Publisher) broker.BatchHandler, middleware ...broker.Middleware) {
+	s.serve(sub, middleware, func(bus *broker.Bus, sub broker.Subscription) (*broker.Consumer, error) {
+		var handler broker.BatchHandler
+		if start != nil {
+			handler = start(bus)
+		}
+		return bus.SubscribeBatch(s.ctx, sub, batch, handler)
+	})
+}
+
+func (s *Sim) serve(sub broker.Subscription, middleware []broker.Middleware, subscribe subscriber) {
 	s.waited.Store(false)
 	for range 2 {
 		s.services++
-		v := &service{sim: s, name: sub.Group + "-" + strconv.Itoa(s.services), sub: sub, start: start, middleware: middleware}
+		v := &service{sim: s, name: sub.Group + "-" + strconv.Itoa(s.services), sub: sub, subscribe: subscribe, middleware: middleware}
 		s.must(v.launch())
 	}
 }

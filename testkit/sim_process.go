@@ -14,12 +14,14 @@ import (
 
 var errCrashed = errors.New("simulated: the process has crashed")
 
+type subscriber func(*broker.Bus, broker.Subscription) (*broker.Consumer, error)
+
 // A service is one member of a group, across the processes that replace each other.
 type service struct {
 	sim        *Sim
 	name       string
 	sub        broker.Subscription
-	start      func(broker.Publisher) broker.Handler
+	subscribe  subscriber
 	middleware []broker.Middleware
 	lives      atomic.Int64
 }
@@ -30,13 +32,9 @@ func (v *service) launch() error {
 	if err := p.open(v.middleware); err != nil {
 		return err
 	}
-	var handler broker.Handler
-	if v.start != nil {
-		handler = v.start(p.bus)
-	}
 	sub := v.sub
-	sub.Middleware = append(slices.Clip(sub.Middleware), broker.Middleware{Handle: p.aroundHandler})
-	if _, err := p.bus.Subscribe(s.ctx, sub, handler); err != nil {
+	sub.Middleware = append(slices.Clip(sub.Middleware), broker.Middleware{Handle: p.aroundHandler, HandleBatch: broker.EachInBatch(p.aroundHandler)})
+	if _, err := v.subscribe(p.bus, sub); err != nil {
 		return err
 	}
 	s.after(s.dice.upTo(10*time.Millisecond, "boot", p.name), func() {
@@ -55,7 +53,6 @@ type process struct {
 	dead     atomic.Bool
 	member   atomic.Pointer[simMember]
 	replaced atomic.Bool
-	closed   atomic.Bool
 }
 
 func (s *Sim) newProcess(name string, v *service) *process {
@@ -63,7 +60,10 @@ func (s *Sim) newProcess(name string, v *service) *process {
 }
 
 func (p *process) open(middleware []broker.Middleware) (err error) {
-	own := []broker.Middleware{{Publish: p.trace, Handle: p.aroundMiddleware}, history.Middleware(p.name, p.record)}
+	own := []broker.Middleware{
+		{Publish: p.trace, Handle: p.aroundMiddleware, HandleBatch: broker.EachInBatch(p.aroundMiddleware)},
+		history.Middleware(p.name, p.record),
+	}
 	p.bus, err = broker.New(simDriver{p.sim.memory, p}, broker.Config{
 		Source: "test", Provision: true, Logger: quiet, Middleware: append(own, middleware...),
 	})
@@ -73,12 +73,7 @@ func (p *process) open(middleware []broker.Middleware) (err error) {
 	return err
 }
 
-// close does not wait for an earlier call, as Bus.Close would, on a mutex that stops the clock.
-func (p *process) close() {
-	if !p.closed.Swap(true) {
-		_ = p.bus.Close() // as for Run
-	}
-}
+func (p *process) close() { _ = p.bus.Close() } // an unclean drain is one more cause of repeats
 
 func (p *process) record(e history.Event) {
 	if !p.dead.Load() {

@@ -50,6 +50,8 @@ type Config struct {
 	Spec   driver.GroupSpec
 	Group  driver.Group
 	Layout *wire.Layout
+	// BacklogTrails is the driver's ability of that name.
+	BacklogTrails bool
 	// Keyed runs one message of a key at a time.
 	Keyed bool
 	// Private is the group's own way in. Without it every wait is in place.

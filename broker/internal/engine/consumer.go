@@ -49,7 +49,7 @@ func (c *Consumer) Run(ctx context.Context) error {
 		}
 		err := c.supervise(ctx, s)
 		if beside.Wait(); err == nil {
-			err = s.doubt.remains(s.ctx, c.cfg.Group, c.cfg.Spec)
+			err = s.doubt.remains(s.ctx, &c.cfg)
 		}
 		result <- err
 	}()

@@ -6,7 +6,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/ferry/ferry/broker/driver"
 	"github.com/ferry/ferry/broker/internal/backoff"
 )
 
@@ -37,8 +36,9 @@ func (d *doubt) resume() {
 }
 
 // remains returns the doubt unless the group has recovered or is known to have
-// nothing left to repeat. A backlog that cannot be counted proves nothing.
-func (d *doubt) remains(ctx context.Context, group driver.Group, spec driver.GroupSpec) error {
+// nothing left to repeat. A backlog that cannot be counted exactly proves nothing.
+func (d *doubt) remains(ctx context.Context, cfg *Config) error {
+	group, spec := cfg.Group, &cfg.Spec
 	d.mu.Lock()
 	cause, resumed := d.cause, d.resumed
 	d.mu.Unlock()
@@ -53,7 +53,7 @@ func (d *doubt) remains(ctx context.Context, group driver.Group, spec driver.Gro
 	for err == nil && backlog < 0 && time.Now().Before(giveUp) && backoff.Sleep(ctx, 50*time.Millisecond) {
 		backlog, err = group.Backlog(ctx)
 	}
-	if err == nil && backlog == 0 {
+	if err == nil && backlog == 0 && !cfg.BacklogTrails {
 		return nil
 	}
 	return fmt.Errorf("after an earlier fault, some messages may be handled again: %w", cause)

@@ -26,10 +26,11 @@ func (g *countedGroup) Backlog(context.Context) (int64, error) {
 
 func TestOnlyAnEmptyBacklogEndsADoubt(t *testing.T) {
 	for _, c := range []struct {
-		counts              []int64
-		atMostOnce, remains bool
+		counts                      []int64
+		atMostOnce, trails, remains bool
 	}{
 		{counts: []int64{0}},
+		{counts: []int64{0}, trails: true, remains: true},
 		{counts: []int64{1}, remains: true},
 		{counts: []int64{-1}, remains: true},
 		{counts: []int64{-1, 1}, remains: true},
@@ -41,7 +42,9 @@ func TestOnlyAnEmptyBacklogEndsADoubt(t *testing.T) {
 			cause := errors.New("lost")
 			d.raise(cause)
 			d.resume()
-			err := d.remains(t.Context(), &countedGroup{counts: c.counts}, driver.GroupSpec{Drain: 25 * time.Second, AtMostOnce: c.atMostOnce})
+			err := d.remains(t.Context(), &Config{
+				Group: &countedGroup{counts: c.counts}, BacklogTrails: c.trails, Spec: driver.GroupSpec{Drain: 25 * time.Second, AtMostOnce: c.atMostOnce},
+			})
 			if errors.Is(err, cause) != c.remains {
 				t.Errorf("%+v: got %v", c, err)
 			}
