@@ -33,10 +33,10 @@ type Dock chan struct{}
 func NewDock() Dock { return make(Dock, 1) }
 
 type vigil struct {
-	on     bool
-	began  time.Time
-	trials int
-	timer  *time.Timer
+	on    bool
+	began time.Time
+	owed  int // attempts, before it may end
+	timer *time.Timer
 }
 
 // A watch is a lane's part in this.
@@ -135,13 +135,14 @@ func (l *lane) unmark(ctx context.Context, by time.Time) {
 	}
 }
 
-// beginVigil starts a vigil, or starts it again. The lock is held.
-func (s *scheduler) beginVigil() {
+// beginVigil starts a vigil, or extends it to more suspects. The lock is held.
+func (s *scheduler) beginVigil(suspects int) {
 	v := &s.vigil
 	if !v.on {
 		s.consumer.log.Warn("ferry: processes have died holding these messages; running one handler at a time to find the cause")
+		v.owed = 2 * s.cfg.Spec.Concurrency
 	}
-	if v.on, v.began, v.trials = true, time.Now(), 0; v.timer != nil {
+	if v.on, v.began, v.owed = true, time.Now(), max(v.owed, 0)+suspects; v.timer != nil {
 		v.timer.Reset(vigilStep)
 		return
 	}
@@ -149,7 +150,7 @@ func (s *scheduler) beginVigil() {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		busy := !s.stopped && (s.running > 0 || s.ready.head != nil)
-		if busy && v.trials < 2*s.cfg.Spec.Concurrency && time.Since(v.began) < longestVigil {
+		if busy && v.owed > 0 && time.Since(v.began) < longestVigil {
 			v.timer.Reset(vigilStep)
 			return
 		}
@@ -183,7 +184,7 @@ func (s *scheduler) try(it *item, m *Message) outcome {
 		notes.owe(id, true)
 		notes.settle(l.ctx)
 	}()
-	if l.locked(func() { s.vigil.trials++ }); l.tenure.Err() != nil {
+	if l.locked(func() { s.vigil.owed-- }); l.tenure.Err() != nil {
 		return outcome{release: true}
 	}
 	m.Deadline = time.Now().Add(s.cfg.Spec.Timeout)

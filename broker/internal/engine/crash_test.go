@@ -166,6 +166,37 @@ func TestNeighboursThatBothKillAreBothFound(t *testing.T) {
 	})
 }
 
+func TestASuspectWaitsUntilItIsAlone(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := &process{script: newScript(), world: &world{}}
+		cfg, suspect := scriptedConfig(p), numbered(2, "b")
+		var running, together atomic.Int64
+		cfg.MaxCrashes, cfg.Dock = 3, NewDock()
+		cfg.Handle = func(context.Context, *Message) error {
+			together.Add(running.Add(1) - 1)
+			time.Sleep(10 * time.Second)
+			running.Add(-1)
+			return nil
+		}
+		c := New(cfg)
+		var m Message
+		newScheduler(t.Context(), c).decode(&suspect, &m)
+		p.note = note{{id: identify(&m), holders: suspectAfter}}.text(200)
+		stop := begin(c)
+		var last *scriptedLane
+		for _, d := range []driver.Delivery{numbered(1, "a"), suspect} {
+			last = newScriptedLane()
+			last.offer(d)
+			p.lanes <- last
+			time.Sleep(time.Second)
+		}
+		time.Sleep(time.Minute)
+		if stop(); together.Load() != 0 || len(last.acked) != 1 {
+			t.Errorf("it ran beside %d others, and %v were acknowledged", together.Load(), last.acked)
+		}
+	})
+}
+
 func TestWithoutProtectionTheLoopGoesOn(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		w := newWorld(10)

@@ -76,10 +76,14 @@ func (l *lane) takeIn(ctx context.Context, batch []driver.Delivery, keys []strin
 			return
 		}
 		if watch {
-			s.beginVigil()
+			s.beginVigil(len(suspects))
 		}
-		for _, it := range heads {
-			s.makeReady(it)
+		for i, it := range heads {
+			if watch && i == 0 { // in the end the culprit is its lane's oldest, so other lanes must not keep that waiting
+				s.makeFirst(it)
+			} else {
+				s.makeReady(it)
+			}
 		}
 	}
 	s.wake()

@@ -212,8 +212,7 @@ func (s *scheduler) conclude(w *worker, it *item, next outcome) {
 	case next.wait > 0:
 		s.after(it, next.wait, func() { s.makeReady(it); s.wake() })
 	case next.first:
-		l.ready++
-		s.ready.pushFirst(it)
+		s.makeFirst(it)
 	case !next.release:
 		s.makeReady(it)
 	}
@@ -246,6 +245,11 @@ func (s *scheduler) admit(l *lane, d *driver.Delivery, key string, size int, now
 func (s *scheduler) makeReady(it *item) {
 	it.lane.ready++
 	s.ready.push(it)
+}
+
+func (s *scheduler) makeFirst(it *item) {
+	it.lane.ready++
+	s.ready.pushFirst(it)
 }
 
 // leaveKey lets the next message of an item's key go ahead.
