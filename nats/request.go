@@ -85,7 +85,7 @@ func (c *conn) exchange(ctx context.Context, subjects []string, build func(i int
 	case <-broken:
 		err = errDisconnected
 	case <-ctx.Done():
-		err = fmt.Errorf("nats: the server did not answer: %w", ctx.Err())
+		err = fmt.Errorf("nats: the server did not answer: %w", context.Cause(ctx))
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()

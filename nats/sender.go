@@ -83,7 +83,9 @@ func (s *sender) Send(ctx context.Context, records []driver.Record) []error {
 		subjects[i] = s.subject(&records[i])
 	}
 	var e encoder
-	errs := s.driver.conn.exchange(ctx, subjects, func(i int) *nats.Msg {
+	term, stop := s.driver.untilElection(ctx, s.topic)
+	defer stop()
+	errs := s.driver.conn.exchange(term, subjects, func(i int) *nats.Msg {
 		r := &records[i]
 		m := e.encode(subjects[i], r)
 		if r.DedupID != "" {

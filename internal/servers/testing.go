@@ -80,6 +80,30 @@ func Private(t testing.TB, k *Kind, opts Options) *Server {
 	return s
 }
 
+// PrivateCluster starts a real cluster for this test alone, or skips it where
+// [Private] would not run the real server.
+func PrivateCluster(t testing.TB, k *Kind) *Cluster {
+	t.Helper()
+	if !k.realAllowed() {
+		logUse(t, k, UseNothing)
+		t.Skipf("needs a cluster of %s: run make test, or set %s=real", k.Product, RealVar)
+	}
+	if _, err := k.Obtain(context.Background()); err != nil && !Required() {
+		logUse(t, k, UseNothing)
+		t.Skip(err)
+	}
+	logUse(t, k, UsePrivate)
+	c, err := LaunchCluster(context.Background(), k, Options{})
+	if err != nil {
+		t.Fatalf("servers: %v", err)
+	}
+	t.Cleanup(c.Close)
+	for _, s := range c.Nodes {
+		s.t = t
+	}
+	return c
+}
+
 // Tool returns the path of a program that comes with a kind from conda-forge,
 // such as PostgreSQL's pg_dump, at the version of the real server. It skips the
 // test where [Private] would not run that server.
