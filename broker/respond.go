@@ -98,8 +98,16 @@ func callerOf(m *Message) (caller, error) {
 type answer struct {
 	ctx   context.Context // the handler's, for its trace
 	to    caller
-	reply *Message
+	reply *Message // nil unless the function succeeded
 }
+
+// A failedRequest takes an attempt's answer along with its error, to reportFailure.
+type failedRequest struct {
+	error
+	answer *answer
+}
+
+func (f *failedRequest) Unwrap() error { return f.error }
 
 type (
 	answerKey struct{} // its value is an *atomic.Pointer[answer]
@@ -112,12 +120,12 @@ func (r *responder) handler(respond func(context.Context, *Message) (*Message, e
 		if !ok {
 			return errContextReplaced
 		}
-		slot.Store(nil)
 		to, err := callerOf(m)
 		if err != nil {
 			return err
 		}
-		a := &answer{ctx: ctx, to: to}
+		begun := answer{ctx: ctx, to: to}
+		slot.Store(&begun)
 		if !to.deadline.IsZero() {
 			var cancel context.CancelFunc
 			ctx, cancel = context.WithDeadline(ctx, to.deadline)
@@ -126,8 +134,9 @@ func (r *responder) handler(respond func(context.Context, *Message) (*Message, e
 				return Discard(errors.New("the caller's deadline has passed"))
 			}
 		}
-		if a.reply, err = respond(ctx, m); err == nil {
-			slot.Store(a)
+		done := begun
+		if done.reply, err = respond(ctx, m); err == nil {
+			slot.Store(&done)
 		} else if remoteIn(err) != nil && !verdict.Has(err) {
 			err = Discard(err)
 		}
@@ -144,7 +153,11 @@ func (r *responder) replyAfter(next Handler) Handler {
 	return func(ctx context.Context, m *Message) error {
 		var slot atomic.Pointer[answer]
 		err := next(context.WithValue(ctx, answerKey{}, &slot), m)
-		if a := slot.Load(); a != nil && err == nil {
+		switch a := slot.Load(); {
+		case a == nil:
+		case err != nil:
+			return &failedRequest{err, a}
+		case a.reply != nil:
 			if refusal := r.send(a.ctx, a.to, a.reply); IsPermanent(refusal) {
 				_ = r.send(a.ctx, a.to, errorReply(&RemoteError{CodeReplyRefused, refusal.Error()}))
 			}
@@ -158,8 +171,10 @@ func (r *responder) reportFailure(ctx context.Context, e Event) {
 	if e.Step != DeadLettered && e.Step != Discarded {
 		return
 	}
-	if to, err := callerOf(e.Delivery.Message); err == nil {
-		m := errorReply(cmp.Or(remoteIn(e.Err), &RemoteError{CodeFailed, fmt.Sprint(e.Err)}))
+	m := errorReply(cmp.Or(remoteIn(e.Err), &RemoteError{CodeFailed, fmt.Sprint(e.Err)}))
+	if failed, ok := errors.AsType[*failedRequest](e.Err); ok {
+		_ = r.send(failed.answer.ctx, failed.answer.to, m)
+	} else if to, err := callerOf(e.Delivery.Message); err == nil { // it never reached the handler
 		new(causeOf(e.Delivery.Message)).bequeath(m)
 		_ = r.send(ctx, to, m)
 	}

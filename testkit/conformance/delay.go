@@ -24,6 +24,9 @@ var delayCases = []testCase{
 // longDelay is enough for a message to wait in the broker rather than in its consumer.
 const longDelay = 7 * time.Second
 
+// twoRounds passes through the shortest tier twice.
+const twoRounds = 12 * time.Second
+
 // collectOnTime is collect for a handler that must never be early.
 func (e *env) collectOnTime() (broker.Handler, <-chan *broker.Message) {
 	handler, got := collect()
@@ -70,7 +73,7 @@ func delayIsNeverEarly(e *env) {
 	}
 	var ids []string
 	due := map[string]time.Time{}
-	for _, delay := range []time.Duration{longDelay, 2500 * time.Millisecond, 900 * time.Millisecond, 50 * time.Millisecond, -time.Hour} {
+	for _, delay := range []time.Duration{twoRounds, longDelay, 2500 * time.Millisecond, 900 * time.Millisecond, 50 * time.Millisecond, -time.Hour} {
 		m := &broker.Message{Key: "k", ID: delay.String(), Route: "eu.later", Body: []byte{0, 255}, DeliverAt: time.Now().Add(delay)}
 		ids, due[m.ID] = append(ids, m.ID), m.DeliverAt
 		n.publish(m)

@@ -1,0 +1,42 @@
+package redis_test
+
+import (
+	"context"
+	"testing"
+
+	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/redis"
+)
+
+func TestAMailboxKeepsNilFromEmptyAndSkipsNonsense(t *testing.T) {
+	f := shared(t)
+	d, got, ready := f.connect(redis.Config{URL: f.server.URL}), make(chan driver.Delivery, 8), make(chan struct{})
+	ctx, stop := context.WithCancel(patiently(t))
+	ended := make(chan error, 1)
+	spec := driver.TopicSpec{Name: f.topic}
+	go func() {
+		ended <- d.Listen(ctx, driver.Mailbox{
+			Topic: spec, Address: "a", Logger: f.logger(), Ready: func() { close(ready) }, Deliver: func(d driver.Delivery) { got <- d },
+		})
+	}()
+	select {
+	case <-ready:
+	case err := <-ended:
+		t.Fatal(err)
+	}
+	channel := "ferry:v1:{" + f.topic + "}:reply:a"
+	for _, nonsense := range []string{"", "v1", "v2\nbody", "v1&%zz=1\nbody"} {
+		check(t, f.native.SPublish(ctx, channel, nonsense).Err())
+	}
+	if errs := must(d.Replies(ctx, spec))(t).Send(ctx, []driver.Record{{Key: "a"}, {Key: "a", Body: []byte{}}, {Key: "a", Body: []byte("\n\n")}}); errs != nil {
+		t.Fatal(&broker.BatchError{Errs: errs})
+	}
+	eventually(t, "three replies", func() bool { return len(got) >= 3 })
+	if none, empty, lines := (<-got).Body, (<-got).Body, (<-got).Body; none != nil || empty == nil || len(empty) > 0 || string(lines) != "\n\n" {
+		t.Errorf("the bodies are %#v, %#v and %#v", none, empty, lines)
+	}
+	stop()
+	<-ended
+	eventually(t, "the channel to go", func() bool { return len(must(f.native.PubSubShardChannels(patiently(t), channel).Result())(t)) == 0 })
+}
