@@ -116,6 +116,17 @@ func TestARemoteErrorFollowsItsVerdict(t *testing.T) {
 	}
 }
 
+func TestAnotherServicesFailureIsNoAnswer(t *testing.T) {
+	withService(t, nil, nil, func(r *rig, c *broker.Client[string, string]) {
+		r.serve(func(context.Context, string) (string, error) {
+			return "", &broker.RemoteError{Code: broker.CodeReplyRefused}
+		})
+		if _, err := c.Call(r.Context(), ""); !errors.Is(err, &broker.RemoteError{Code: broker.CodeFailed}) || len(r.memory.Messages("t.g.dlq")) != 1 {
+			r.Errorf("got %v, and %d dead letters", err, len(r.memory.Messages("t.g.dlq")))
+		}
+	})
+}
+
 func TestWhatCannotBeDecodedIsReportedToTheCaller(t *testing.T) {
 	withService(t, nil, nil, func(r *rig, _ *broker.Client[string, string]) {
 		r.serve(sayAgain)

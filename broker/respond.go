@@ -144,9 +144,13 @@ func (r *responder) handler(respond func(context.Context, *Message) (*Message, e
 	}
 }
 
+// remoteIn finds a responder's answer. One of Ferry's own codes is about a call
+// that the responder made, so to this request it is a failure like any other.
 func remoteIn(err error) *RemoteError {
-	remote, _ := errors.AsType[*RemoteError](err)
-	return remote
+	if remote, _ := errors.AsType[*RemoteError](err); remote != nil && !strings.HasPrefix(remote.Code, "ferry.") {
+		return remote
+	}
+	return nil
 }
 
 func (r *responder) replyAfter(next Handler) Handler {

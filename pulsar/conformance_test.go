@@ -23,7 +23,9 @@ func TestConformanceWithoutAdmin(t *testing.T) {
 	const reason = "it is costly and does not depend on the admin API, so only TestConformance runs it"
 	h := harness(t, func(t *testing.T, _ *pulsar.Config, _ *servers.Server) {
 		switch path.Base(t.Name()) {
-		case "RollingRestarts", "HeldPastTheLease", "BacklogStaysInTheBroker":
+		case "RollingRestarts", "HeldPastTheLease", "BacklogStaysInTheBroker",
+			"NeverEarly", "SurvivesRestart", "ManyHoldUpNoOther", "ExpiryIsCounted",
+			"OutlastsAPartition", "RemoteErrors", "Deadlines", "TicketNamesNoTopic":
 			t.Skip(reason)
 		}
 	})
