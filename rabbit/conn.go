@@ -98,8 +98,6 @@ func (d *Driver) dialAny(ctx context.Context, purpose string) (*conn, error) {
 	return nil, unavailable("cannot connect to %w; check that RabbitMQ is running there, and whether it expects TLS", errors.Join(failures...))
 }
 
-var errLogin = errors.New("the broker refused the login")
-
 func (d *Driver) dialHost(ctx context.Context, host, purpose string) (*conn, error) {
 	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
 	defer cancel()
@@ -139,15 +137,15 @@ func (d *Driver) handshake(ctx context.Context, s *socket, host, purpose string)
 	properties := amqp.NewConnectionProperties()
 	properties.SetClientConnectionName(d.cfg.Name + " " + purpose)
 	native, err := amqp.Open(s, amqp.Config{
-		SASL: []amqp.Authentication{auth}, Vhost: d.cfg.VHost, Locale: "en_US", Properties: properties,
+		SASL: []amqp.Authentication{candidAuth{auth, properties}}, Vhost: d.cfg.VHost, Locale: "en_US", Properties: properties,
 		// The client gives up after 1.5 silent heartbeats and the broker after
 		// two or three, so a member's handlers are cancelled before another's start.
 		Heartbeat: (d.cfg.Lease / 3).Truncate(time.Second),
 	})
-	if c := code(err); c == amqp.AccessRefused || c == amqp.NotAllowed {
-		return nil, fmt.Errorf("%w: %w", errLogin, err)
+	if err != nil {
+		return nil, explainLogin(err)
 	}
-	return native, err
+	return native, nil
 }
 
 // close says goodbye if the broker is listening, and then drops the socket,
