@@ -179,6 +179,9 @@ type options struct {
 	sub      broker.Subscription // its Middleware goes inside the inbox
 	outer    []broker.Middleware
 	attempts int
+	// batches, if set, handles batches of size in place of the handler.
+	batches broker.BatchHandler
+	size    int
 }
 
 func (w *world) join(o options, h broker.Handler) *member {
@@ -210,7 +213,11 @@ func (w *world) join(o options, h broker.Handler) *member {
 	must(w.t, err)
 	count := broker.Middleware{Observe: m.observe} // last, so that the inbox has seen the event
 	m.sub.Middleware = slices.Concat(o.outer, []broker.Middleware{o.in.Middleware()}, o.sub.Middleware, []broker.Middleware{count})
-	_, err = m.bus.Subscribe(w.t.Context(), m.sub, h)
+	if o.batches != nil {
+		_, err = m.bus.SubscribeBatch(w.t.Context(), m.sub, broker.Batch{Size: o.size, Wait: 200 * time.Millisecond}, o.batches)
+	} else {
+		_, err = m.bus.Subscribe(w.t.Context(), m.sub, h)
+	}
 	must(w.t, err)
 	ctx, cancel := context.WithCancel(context.Background())
 	done := make(chan error)
@@ -324,9 +331,10 @@ func spread(n int) (names []string) {
 }
 
 func around(fn func(context.Context, *broker.Message, broker.Handler) error) broker.Middleware {
-	return broker.Middleware{Handle: func(next broker.Handler) broker.Handler {
+	handle := func(next broker.Handler) broker.Handler {
 		return func(ctx context.Context, m *broker.Message) error { return fn(ctx, m, next) }
-	}}
+	}
+	return broker.Middleware{Handle: handle, HandleBatch: broker.EachInBatch(handle)}
 }
 
 // A gate stops a handler until the test opens it.

@@ -98,7 +98,7 @@ func MigrationSQL(cfg Config, from int) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	return in.MigrationSQL(from), nil
+	return in.MigrationSQL(from)
 }
 
 // Middleware runs each handler in a transaction, unless its group has dealt with
@@ -108,6 +108,9 @@ func MigrationSQL(cfg Config, from int) (string, error) {
 // A message is known by its group, topic, Source and ID, or if it has an
 // IdempotencyKey by its group, topic, Type and that key. Put the inbox after any
 // middleware that sets those. A dead letter is known by its failure as well.
+//
+// Under SubscribeBatch a batch has one transaction, and the handler gets only its new
+// messages. If any fails, all roll back and run again in halves at no cost in attempts.
 //
 // While the subscription runs, it also deletes expired rows and redrives keys.
 func (in *Inbox) Middleware() broker.Middleware { return in.core().Middleware() }

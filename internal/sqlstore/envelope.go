@@ -71,8 +71,12 @@ func Decode(envelope, body []byte) (*broker.Message, error) {
 	for _, t := range times {
 		*t = time.Unix(number(&r, binary.Varint), int64(number(&r, binary.Uvarint))).UTC()
 	}
-	for n := number(&r, binary.Uvarint); n > 0 && !r.failed; n-- {
-		m.Headers.Add(r.string(), r.string())
+	if n := number(&r, binary.Uvarint); n > 0 {
+		m.Headers = broker.CollectHeaders(func(yield func(string, string) bool) {
+			for n > 0 && !r.failed && yield(r.string(), r.string()) {
+				n--
+			}
+		})
 	}
 	if r.failed || r.at != len(envelope) {
 		return nil, errDamaged

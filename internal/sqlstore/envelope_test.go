@@ -72,3 +72,19 @@ func TestDamagedEnvelopeIsAnError(t *testing.T) {
 		t.Errorf("a newer version gave %v", err)
 	}
 }
+
+func TestDecodeDoesNotCopyHeadersForEachOne(t *testing.T) {
+	const headers = 2000
+	envelope := sqlstore.Encode(&broker.Message{Headers: broker.CollectHeaders(func(yield func(string, string) bool) {
+		for i := 0; i < headers && yield("name", "value"); i++ {
+		}
+	})})
+	allocs := testing.AllocsPerRun(3, func() {
+		if m, err := sqlstore.Decode(envelope, nil); err != nil || m.Headers.Len() != headers {
+			t.Fatal(m, err)
+		}
+	})
+	if allocs > headers/10 {
+		t.Errorf("%d headers took %v allocations", headers, allocs)
+	}
+}

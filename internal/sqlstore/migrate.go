@@ -57,9 +57,12 @@ func NewSchema(t Table, files fs.FS) *Schema {
 }
 
 // SQL returns the script that takes the schema from a version, 0 for none, to the latest.
-func (s *Schema) SQL(from int) string {
+func (s *Schema) SQL(from int) (string, error) {
+	if from < 0 || from > len(s.steps) {
+		return "", fmt.Errorf("%w: %q has no version %d: give 0 for none, or one up to %d, or upgrade Ferry", ErrSchema, s.table, from, len(s.steps))
+	}
 	var b strings.Builder
-	for i := max(from, 0); i < len(s.steps); i++ {
+	for i := from; i < len(s.steps); i++ {
 		fmt.Fprintf(&b, "-- Version %d\n\n", i+1)
 		if i == 0 {
 			b.WriteString(s.table.SQL(createVersions) + ";\n\n")
@@ -68,7 +71,7 @@ func (s *Schema) SQL(from int) string {
 			b.WriteString(statement + ";\n\n")
 		}
 	}
-	return b.String()
+	return b.String(), nil
 }
 
 // Check returns an error that matches ErrSchema unless the database is at the latest version.

@@ -79,7 +79,16 @@ func TestCheckNamesWhatIsWrong(t *testing.T) {
 			t.Fatal(err)
 		}
 		want(current.Check(ctx, db), "at version 1 and this Ferry needs 2")
-		for statement := range strings.SplitSeq(strings.TrimSuffix(current.SQL(1), ";\n\n"), ";\n") {
+		for _, from := range []int{-1, 99} {
+			if _, err := current.SQL(from); !errors.Is(err, sqlstore.ErrSchema) {
+				t.Errorf("the script from version %d gave %v", from, err)
+			}
+		}
+		script, err := current.SQL(1)
+		if err != nil {
+			t.Fatal(err)
+		}
+		for statement := range strings.SplitSeq(strings.TrimSuffix(script, ";\n\n"), ";\n") {
 			d.Exec(t, statement)
 		}
 		if err := current.Check(ctx, db); err != nil {

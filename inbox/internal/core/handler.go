@@ -39,26 +39,43 @@ type attempt struct {
 	message  *broker.Message
 	id       identity
 	began    time.Time
+	next     broker.Handler
 }
 
 func (h *handler) handle(ctx context.Context, m *broker.Message) error {
-	a := attempt{handler: h, delivery: broker.DeliveryFrom(ctx), message: m, began: time.Now()}
+	return h.handleWith(ctx, m, h.next)
+}
+
+func (h *handler) handleWith(ctx context.Context, m *broker.Message, next broker.Handler) error {
+	a, err := h.begin(ctx, m)
+	if err != nil {
+		return err
+	}
+	a.next = next
+	return a.end(a.run(ctx))
+}
+
+func (h *handler) begin(ctx context.Context, m *broker.Message) (a attempt, err error) {
+	a = attempt{handler: h, delivery: broker.DeliveryFrom(ctx), message: m, began: time.Now()}
 	switch {
 	case a.delivery.Group == "":
-		return wrap(errOutside)
+		return a, wrap(errOutside)
 	case Tx(ctx) != nil:
-		return broker.Permanent(wrap(errNested))
+		return a, broker.Permanent(wrap(errNested))
 	}
 	from := originOf(&a.delivery)
-	var err error
 	if a.id, err = from.identify(m); err != nil {
-		return &identified{error: broker.Permanent(wrap(err)), origin: from}
+		return a, &identified{error: broker.Permanent(wrap(err)), origin: from}
 	}
-	if err := a.run(ctx); err != nil {
-		return &identified{err, a.id, from}
+	return a, nil
+}
+
+func (a *attempt) end(err error) error {
+	if err != nil {
+		return &identified{err, a.id, originOf(&a.delivery)}
 	}
-	h.notes.forget(a.id.event)
-	h.outage.end()
+	a.notes.forget(a.id.event)
+	a.outage.end()
 	return nil
 }
 

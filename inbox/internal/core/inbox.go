@@ -115,7 +115,10 @@ func (in *Inbox) Migrate(ctx context.Context) error {
 func (in *Inbox) Check(ctx context.Context) error { return wrap(in.schema.Check(ctx, in.store.pool)) }
 
 // MigrationSQL is inbox.MigrationSQL.
-func (in *Inbox) MigrationSQL(from int) string { return in.schema.SQL(from) }
+func (in *Inbox) MigrationSQL(from int) (string, error) {
+	script, err := in.schema.SQL(from)
+	return script, wrap(err)
+}
 
 // ready keeps the inbox off tables that it does not know.
 func (in *Inbox) ready(ctx context.Context) error {
@@ -132,7 +135,10 @@ func (in *Inbox) ready(ctx context.Context) error {
 // Middleware is inbox.Inbox.Middleware.
 func (in *Inbox) Middleware() broker.Middleware {
 	return broker.Middleware{
-		Handle:  func(next broker.Handler) broker.Handler { return newHandler(in, next).handle },
+		Handle: func(next broker.Handler) broker.Handler { return newHandler(in, next).handle },
+		HandleBatch: func(next broker.BatchHandler) broker.BatchHandler {
+			return (&batchHandler{&handler{in: in}, next}).handle
+		},
 		Observe: in.observe,
 		Run:     in.run,
 		Policy: func(p *broker.Policy) {

@@ -111,6 +111,12 @@ func (s *store) admit(ctx context.Context, ids []identity) (sqlstore.Tx, []stand
 // look reads outside the handler's transaction. Inside, it would fix MySQL's
 // snapshot before the handler takes its locks, and make SQLite's a reader.
 func (s *store) look(ctx context.Context, ids []identity, standings []standing) error {
+	if len(ids) > maxGroup {
+		if err := s.look(ctx, ids[:maxGroup], standings); err != nil {
+			return err
+		}
+		return s.look(ctx, ids[maxGroup:], standings[maxGroup:])
+	}
 	var rows, keys []digest
 	for i := range ids {
 		rows, keys = ids[i].rows(rows), append(keys, ids[i].key)
@@ -176,6 +182,11 @@ func pack(args []any, ds []digest) []any {
 // none if one of the keys is parked.
 func (s *store) claim(ctx context.Context, q sqlstore.Querier, rows, keys []digest) (bool, error) {
 	sortDigests(rows) // one order for all, so that two claims cannot deadlock
+	for ; len(rows) > 2*maxGroup && s.Dialect != sqlstore.Postgres; rows = rows[2*maxGroup:] {
+		if claimed, err := s.claim(ctx, q, rows[:2*maxGroup], nil); !claimed {
+			return false, err
+		}
+	}
 	var statement string
 	var args []any
 	switch {

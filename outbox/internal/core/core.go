@@ -103,7 +103,8 @@ func MigrationSQL(cfg Config, from int) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	return sqlstore.NewSchema(table, migrations).SQL(from), nil
+	script, err := sqlstore.NewSchema(table, migrations).SQL(from)
+	return script, wrap(err)
 }
 
 // Migrate brings the schema up to date.

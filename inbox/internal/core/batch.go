@@ -1,0 +1,151 @@
+package core
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/internal/sqlstore"
+)
+
+var errTwin = errors.New("another message of its batch has the same identity")
+
+// A batchHandler is the inbox around one subscription's handler of batches.
+//
+// A failure in a shared transaction is nobody's own: on PostgreSQL it makes every
+// later statement fail. So the batch fails as a whole, and the engine splits it
+// until the message is alone, where it is treated as in any subscription.
+type batchHandler struct {
+	*handler
+	next broker.BatchHandler
+}
+
+// A batchMember is a message that the inbox could identify.
+type batchMember struct {
+	attempt
+	index int
+	// first is the place, among the batch's distinct identities, of its own.
+	first int
+	twin  bool
+}
+
+func (h *batchHandler) handle(ctx context.Context, batch []*broker.Message) error {
+	if len(batch) == 1 {
+		return h.handleWith(broker.ContextFor(ctx, batch[0]), batch[0], func(own context.Context, _ *broker.Message) error {
+			err := h.next(withTx(ctx, Tx(own)), batch)
+			if results, each := err.(broker.Results); each && len(results) == 1 { //nolint:errorlint // wrapped, they fail the whole batch
+				return results[0]
+			}
+			return wholly(err, 1)
+		})
+	}
+	results := make(broker.Results, len(batch))
+	members, ids := h.identify(ctx, batch, results)
+	if len(members) == 0 {
+		return results
+	}
+	standings, err := h.transact(ctx, members, ids)
+	if err != nil {
+		return err
+	}
+	for i := range members {
+		m := &members[i]
+		results[m.index] = m.end(m.settle(broker.ContextFor(ctx, m.message), standings[m.first], ids[m.first]))
+	}
+	if slices.ContainsFunc(results, isFailure) {
+		return results
+	}
+	return nil
+}
+
+func isFailure(err error) bool { return err != nil }
+
+// identify gives its result to each message that has no identity.
+func (h *batchHandler) identify(ctx context.Context, batch []*broker.Message, results broker.Results) (members []batchMember, ids []identity) {
+	places := make(map[digest]int, len(batch))
+	for i, m := range batch {
+		a, err := h.begin(broker.ContextFor(ctx, m), m)
+		if results[i] = err; err != nil {
+			continue
+		}
+		first, twin := places[a.id.effect] // equal events have equal effects
+		if !twin {
+			first = len(ids)
+			places[a.id.effect], ids = first, append(ids, a.id)
+		}
+		members = append(members, batchMember{a, i, first, twin})
+	}
+	return members, ids
+}
+
+// transact applies the fresh messages together.
+func (h *batchHandler) transact(ctx context.Context, members []batchMember, ids []identity) ([]standing, error) {
+	lead := &members[0]
+	if err := h.in.ready(ctx); err != nil {
+		return nil, lead.postpone(ctx, err)
+	}
+	tx, standings, err := h.in.store.admit(ctx, ids)
+	if err == nil && tx != nil {
+		var owed []*broker.Message
+		for i := range members {
+			if m := &members[i]; !m.twin && standings[m.first] == fresh {
+				owed = append(owed, m.message)
+			}
+		}
+		var lost bool
+		if lost, err = h.applyAll(ctx, tx, owed); !lost {
+			return standings, err
+		}
+	}
+	// Halves also get past a lock that is held on one of the messages.
+	if err != nil && !h.in.store.answers(time.Now()) {
+		return nil, lead.postpone(ctx, err)
+	}
+	return standings, err
+}
+
+// applyAll runs the handler, ends the transaction, and reports whether a failure may be the database's.
+func (h *batchHandler) applyAll(ctx context.Context, tx sqlstore.Tx, owed []*broker.Message) (lost bool, err error) {
+	defer func() { _ = rollback(tx) }() // also after a panic in a middleware, or runtime.Goexit
+	if err = wholly(h.next(withTx(ctx, tx), owed), len(owed)); err == nil {
+		err = ctx.Err() // the transaction hears of a timeout a moment later, and could still commit
+	}
+	if err != nil {
+		return interrupted(rollback(tx)) || errors.Is(ctx.Err(), context.DeadlineExceeded), err
+	}
+	if err := tx.Commit(ctx); err != nil {
+		return interrupted(err), wrap(fmt.Errorf("committing: %w", err))
+	}
+	return false, nil
+}
+
+// wholly turns the results of n messages into one for them all.
+func wholly(err error, n int) error {
+	results, each := err.(broker.Results) //nolint:errorlint // wrapped, they fail the whole batch already
+	switch {
+	case !each:
+		return err
+	case len(results) != n:
+		return wrap(fmt.Errorf("a batch of %d messages had %d Results: give one for each, nil for a success", n, len(results)))
+	case slices.ContainsFunc(results, isFailure):
+		return wrap(fmt.Errorf("the batch was rolled back: %w", err))
+	}
+	return nil
+}
+
+// settle finishes a message once its batch's transaction has committed.
+func (m *batchMember) settle(ctx context.Context, s standing, first identity) error {
+	switch {
+	case m.twin && s != fresh && m.id != first:
+		// The first copy may have been parked or discarded, which leaves its IdempotencyKey free.
+		return broker.Defer(wrap(errTwin), 0)
+	case s == behind:
+		return m.queueBehind(ctx)
+	case s == duplicate || m.twin:
+		return m.drop(ctx)
+	}
+	return nil
+}
