@@ -1,0 +1,48 @@
+package inbox_test
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"sync/atomic"
+	"testing"
+
+	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/inbox"
+	"github.com/ferry/ferry/middleware"
+	"github.com/ferry/ferry/outbox"
+)
+
+func TestClaimCheckCrossesTheOutboxAndAParkedKey(t *testing.T) {
+	each(t, []flavour{onSQLite}, inbox.Config{}, func(t *testing.T, w *world) {
+		store, err := middleware.NewDirStore(t.TempDir())
+		must(t, err)
+		claimCheck := []broker.Middleware{middleware.ClaimCheck(middleware.ClaimCheckConfig{Store: store})}
+		ob, err := outbox.New(w.DB, outbox.Config{Dialect: w.Dialect, Source: "test", Middleware: claimCheck})
+		must(t, err)
+		must(t, ob.Migrate(t.Context()))
+		body := bytes.Repeat([]byte("large"), 400_000) // more than the outbox takes
+		var mended atomic.Bool
+		m := w.join(options{outer: claimCheck}, func(ctx context.Context, m *broker.Message) error {
+			if !mended.Load() || !bytes.Equal(m.Body, body) {
+				return errors.New("not this")
+			}
+			return w.do(ctx, "INSERT INTO ledger (entry) VALUES (?)", m.ID)
+		})
+		must(t, ob.In(w.DB).Publish(t.Context(), m.sub.Topic, &broker.Message{ID: "1", Key: "k", Body: body}, &broker.Message{ID: "2", Key: "k", Body: body}))
+		ctx, cancel := context.WithCancel(t.Context())
+		relayed := make(chan error)
+		go func() { relayed <- ob.Relay(ctx, m.bus) }()
+		m.awaitFinished(2)
+		cancel()
+		must(t, <-relayed)
+
+		if stored := w.Int(t, "SELECT SUM(LENGTH(body)) FROM ferry_inbox_parked"); stored > 1000 {
+			t.Errorf("the parked bodies have %d bytes", stored)
+		}
+		mended.Store(true)
+		must(t, w.in.Redrive(t.Context(), w.awaitParked("1").Ref))
+		w.awaitNoneParked()
+		w.wantLedger("1", "2")
+	})
+}

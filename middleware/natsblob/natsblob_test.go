@@ -1,0 +1,93 @@
+package natsblob_test
+
+import (
+	"bytes"
+	"context"
+	"crypto/rand"
+	"errors"
+	"testing"
+	"time"
+
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/internal/servers"
+	"github.com/ferry/ferry/middleware"
+	"github.com/ferry/ferry/middleware/natsblob"
+)
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func TestBlobsComeBackAndFaultsAreToldApart(t *testing.T) {
+	ctx, cancel := context.WithTimeout(t.Context(), 2*time.Minute)
+	defer cancel()
+	conn, err := nats.Connect(servers.Shared(t, servers.NATS).URL)
+	must(t, err)
+	t.Cleanup(conn.Close)
+	js, err := jetstream.New(conn)
+	must(t, err)
+	newBucket := func() (jetstream.ObjectStore, string) {
+		name := "claims" + rand.Text()
+		bucket, err := js.CreateObjectStore(ctx, jetstream.ObjectStoreConfig{Bucket: name, TTL: time.Hour})
+		must(t, err)
+		t.Cleanup(func() { _ = js.DeleteObjectStore(context.Background(), name) })
+		return bucket, name
+	}
+	bucket, bucketName := newBucket()
+	store, err := natsblob.New(bucket)
+	must(t, err)
+	claimCheck := middleware.ClaimCheck(middleware.ClaimCheckConfig{Store: store})
+
+	body := make([]byte, 3<<20)
+	_, _ = rand.Read(body)
+	var sent broker.Message
+	must(t, claimCheck.Publish(broker.PublisherFunc(func(_ context.Context, _ string, msgs ...*broker.Message) error {
+		sent = *msgs[0]
+		return nil
+	})).Publish(ctx, "t", &broker.Message{Body: body}))
+	redeem := func() error {
+		return claimCheck.Handle(func(_ context.Context, m *broker.Message) error {
+			if !bytes.Equal(m.Body, body) {
+				t.Errorf("the handler got %d other bytes", len(m.Body))
+			}
+			return nil
+		})(ctx, new(sent))
+	}
+	wantBadClaim := func(what string) {
+		t.Helper()
+		if err := redeem(); !errors.Is(err, middleware.ErrBadClaim) {
+			t.Errorf("%s gave %v", what, err)
+		}
+	}
+	must(t, redeem())
+
+	objects, err := bucket.List(ctx)
+	must(t, err)
+	name := objects[0].Name
+	_, err = bucket.PutBytes(ctx, name, append(body, body...))
+	must(t, err)
+	wantBadClaim("a longer blob")
+	must(t, bucket.Delete(ctx, name))
+	wantBadClaim("a deleted blob")
+
+	stream, err := js.Stream(ctx, "OBJ_"+bucketName)
+	must(t, err)
+	must(t, stream.Purge(ctx)) // a link cannot replace even a deleted object
+	other, _ := newBucket()
+	target, err := other.PutBytes(ctx, "elsewhere", body)
+	must(t, err)
+	_, err = bucket.AddLink(ctx, name, target)
+	must(t, err)
+	wantBadClaim("a link to another bucket")
+
+	must(t, js.DeleteObjectStore(ctx, bucketName))
+	if err := redeem(); err == nil || errors.Is(err, middleware.ErrBadClaim) {
+		t.Errorf("a missing bucket gave %v", err)
+	}
+}
