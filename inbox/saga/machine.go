@@ -1,0 +1,283 @@
+package saga
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/internal/sqlstore"
+)
+
+const maxReason = 1024
+
+// progress is a stored format, under the table's version.
+type progress struct {
+	Steps []stepRecord `json:"steps"`
+	// Current is the step in hand, or -1 once there is none.
+	Current  int  `json:"current"`
+	Undoing  bool `json:"undoing,omitempty"`
+	Attempts int  `json:"attempts,omitempty"`
+	// Waiting tells the wait for a reply from a backoff.
+	Waiting bool   `json:"waiting,omitempty"`
+	Cause   string `json:"cause,omitempty"`
+	Error   string `json:"error,omitempty"`
+}
+
+type stepRecord struct {
+	Name   string  `json:"name"`
+	Do     outcome `json:"do,omitempty"`
+	Undone bool    `json:"undone,omitempty"`
+	// Commands are the IDs of the compensations sent while the step's outcome was
+	// unknown. Its late success makes them Void: their replies then prove nothing.
+	Commands []string `json:"commands,omitempty"`
+	Void     []string `json:"void,omitempty"`
+}
+
+type outcome string
+
+const (
+	unsent outcome = ""
+	sent   outcome = "sent" // it may have taken effect
+	done   outcome = "done"
+	failed outcome = "failed"
+)
+
+// A machine is one saga while its row is locked.
+type machine[S any] struct {
+	*Saga[S]
+	row
+	tx    sqlstore.Tx
+	value S
+	timer *timer // nil leaves the stored one running
+}
+
+// proceed takes up the next step in the saga's direction, until one has to wait or none is left.
+func (m *machine[S]) proceed(ctx context.Context) (err error) {
+	m.Attempts, m.Error = 0, ""
+	switch m.Current, err = m.next(); {
+	case err != nil:
+		return err
+	case m.Current >= 0:
+		return m.attempt(ctx)
+	case m.Undoing:
+		return m.end(ctx, Compensated)
+	}
+	return m.end(ctx, Completed)
+}
+
+func (m *machine[S]) next() (int, error) {
+	if !m.Undoing {
+		return slices.IndexFunc(m.Steps, func(r stepRecord) bool { return r.Do != done }), nil
+	}
+	for i, r := range slices.Backward(m.Steps) {
+		if r.Undone || r.Do != done && r.Do != sent {
+			continue
+		}
+		if step, err := m.step(i); err != nil || step.Undo != nil {
+			return i, err
+		}
+	}
+	return -1, nil
+}
+
+func (m *machine[S]) step(i int) (*Step[S], error) {
+	for j := range m.cfg.Steps {
+		if step := &m.cfg.Steps[j]; step.Name == m.Steps[i].Name {
+			return step, nil
+		}
+	}
+	// During a rolling deployment another replica may have it.
+	return nil, broker.Defer(fmt.Errorf("it began with the step %q, which Config.Steps lacks: put that back", m.Steps[i].Name), deploymentPause)
+}
+
+// attempt does or undoes the step in hand.
+func (m *machine[S]) attempt(ctx context.Context) error {
+	step, err := m.step(m.Current)
+	if err != nil {
+		return err
+	}
+	fn, r := step.Do, &m.Steps[m.Current]
+	if m.status = Running; m.Undoing {
+		fn, m.status = step.Undo, Compensating
+	}
+	m.Attempts++
+	out := &commands{next: m.cfg.Outbox(ctx), id: m.id}
+	failure, err := m.try(ctx, fn, out)
+	switch {
+	case err != nil:
+		return err
+	case failure != nil:
+		return m.setBack(ctx, failure)
+	case step.Local && m.Undoing:
+		r.Undone = true
+		return m.proceed(ctx)
+	case step.Local:
+		r.Do = done
+		return m.proceed(ctx)
+	case !m.Undoing:
+		r.Do = sent
+	case r.Do == sent:
+		r.Commands = append(r.Commands, out.ids...)
+	}
+	m.Waiting, m.timer = true, &timer{due: &step.Timeout}
+	return nil
+}
+
+// try calls a function under a savepoint, so that its failure costs neither the event
+// that led to it nor the count of attempts. An err means that the transaction is lost.
+func (m *machine[S]) try(ctx context.Context, fn Func[S], out broker.Publisher) (failure, err error) {
+	before, err := m.encodeState()
+	if err != nil {
+		return nil, err
+	}
+	savepoint := "SAVEPOINT ferry_saga_" + strconv.Itoa(heldIn(ctx).depth) // MySQL does not nest those of one name
+	if _, err := m.tx.Exec(ctx, savepoint); err != nil {
+		return nil, err
+	}
+	if failure = guarded(func() error { return fn(ctx, out, &m.value) }); failure == nil {
+		_, failure = m.encodeState()
+	}
+	if failure != nil {
+		if _, err := m.tx.Exec(ctx, "ROLLBACK TO "+savepoint); err != nil {
+			return nil, fmt.Errorf("%w, after: %v", err, failure)
+		}
+		if err := m.decodeState(before); err != nil {
+			return nil, err
+		}
+	}
+	_, err = m.tx.Exec(ctx, "RELEASE "+savepoint)
+	return failure, err
+}
+
+func guarded(fn func() error) (err error) {
+	defer func() {
+		if value := recover(); value != nil {
+			err = fmt.Errorf("panic: %v", value)
+		}
+	}()
+	return fn()
+}
+
+// setBack takes a failed attempt at the step in hand.
+func (m *machine[S]) setBack(ctx context.Context, failure error) error {
+	r := &m.Steps[m.Current]
+	m.Waiting, m.Error = false, sqlstore.Text(failure.Error(), maxReason)
+	switch {
+	case m.Attempts < m.cfg.MaxAttempts && !broker.IsPermanent(failure):
+		m.cfg.Logger.WarnContext(ctx, "ferry: a saga's step will be tried again", "id", m.id, "step", r.Name, "status", m.status, "error", m.Error)
+		m.timer = &timer{due: new(max(m.cfg.Backoff(m.Attempts), 0))}
+		return nil
+	case m.Undoing || r.Do == sent:
+		return m.end(ctx, Stuck)
+	}
+	r.Do = failed
+	m.turnBack(r.Name + " failed: " + m.Error)
+	return m.proceed(ctx)
+}
+
+// wake acts on the end of a wait.
+func (m *machine[S]) wake(ctx context.Context) error {
+	if !m.Waiting {
+		return m.attempt(ctx)
+	}
+	step, err := m.step(m.Current)
+	if err != nil {
+		return err
+	}
+	silence := "no reply within " + step.Timeout.String()
+	switch {
+	case m.Undoing:
+		return m.setBack(ctx, errors.New(silence))
+	case step.Undo == nil: // undoing the others could refund what has been shipped
+		m.Error = silence
+		return m.end(ctx, Stuck)
+	}
+	m.turnBack(step.Name + " timed out: " + silence)
+	return m.proceed(ctx)
+}
+
+func (m *machine[S]) turnBack(cause string) {
+	m.Undoing, m.Cause = true, cmp.Or(m.Cause, sqlstore.Text(cause, maxReason))
+}
+
+func (m *machine[S]) end(ctx context.Context, status Status) error {
+	m.status, m.Waiting, m.timer = status, false, &timer{expiry: &m.cfg.Retention}
+	if status == Stuck {
+		m.timer = &timer{}
+		m.cfg.Logger.ErrorContext(ctx, "ferry: a saga is stuck", "id", m.id, "step", m.Steps[m.Current].Name, "error", m.Error)
+	}
+	if m.cfg.Ended == nil {
+		return nil
+	}
+	return guarded(func() error {
+		return m.cfg.Ended(ctx, &commands{next: m.cfg.Outbox(ctx), id: m.id}, instance(&m.row, m.value))
+	})
+}
+
+func instance[S any](r *row, state S) Instance[S] {
+	in := Instance[S]{ID: r.id, Status: r.status, State: state, Cause: r.Cause, Error: r.Error}
+	if r.Current >= 0 {
+		in.Step = r.Steps[r.Current].Name
+	}
+	return in
+}
+
+func (m *machine[S]) encodeState() (string, error) {
+	text, err := json.Marshal(&m.value)
+	if err != nil {
+		return "", broker.Permanent(fmt.Errorf("encoding the state: %w", err))
+	}
+	return string(text), nil
+}
+
+func (m *machine[S]) decodeState(text string) (err error) {
+	m.value, err = decode[S](text)
+	return err
+}
+
+func decode[S any](text string) (state S, err error) {
+	if err := json.Unmarshal([]byte(text), &state); err != nil {
+		return state, fmt.Errorf("decoding the stored state as %T: %w", state, err)
+	}
+	return state, nil
+}
+
+func (m *machine[S]) save(ctx context.Context) (err error) {
+	if m.state, err = m.encodeState(); err != nil {
+		return err
+	}
+	return m.store.update(ctx, m.tx, &m.row, m.timer)
+}
+
+// A timer says how long from now a saga acts unbidden, or is deleted. Nil is never.
+type timer struct{ due, expiry *time.Duration }
+
+// commands is the publisher that a saga's functions get.
+type commands struct {
+	next broker.Publisher
+	id   string
+	ids  []string
+}
+
+func (c *commands) Publish(ctx context.Context, topic string, msgs ...*broker.Message) error {
+	for _, m := range msgs {
+		if m != nil {
+			m.CorrelationID, m.Key = cmp.Or(m.CorrelationID, c.id), cmp.Or(m.Key, c.id)
+		}
+	}
+	if err := c.next.Publish(ctx, topic, msgs...); err != nil {
+		return err
+	}
+	for _, m := range msgs {
+		if m.ID != "" {
+			c.ids = append(c.ids, m.ID)
+		}
+	}
+	return nil
+}

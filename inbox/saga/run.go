@@ -1,0 +1,99 @@
+package saga
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/ferry/ferry/inbox"
+	"github.com/ferry/ferry/inbox/internal/core"
+)
+
+const (
+	queryTimeout = 30 * time.Second
+	// troublePolls is how many polls sit out a saga that could not be woken.
+	troublePolls = 10
+)
+
+// Run fires timeouts and retries, and deletes sagas past their Retention, until the
+// context ends. Run it in every replica: they share the work. It waits out a database
+// that fails, and returns an error only if it finds the schema wrong.
+func (s *Saga[S]) Run(ctx context.Context) error {
+	for checked, failing := false, false; ctx.Err() == nil; {
+		var err error
+		if !checked {
+			call, cancel := context.WithTimeout(ctx, queryTimeout)
+			err = s.Check(call)
+			cancel()
+			if errors.Is(err, inbox.ErrSchema) {
+				return err
+			}
+			checked = err == nil
+		}
+		more := false
+		if err == nil {
+			more, err = s.poll(ctx)
+		}
+		if err != nil && !failing && ctx.Err() == nil {
+			s.cfg.Logger.Warn("ferry: sagas cannot use their database; timeouts wait", "error", err)
+		}
+		if failing = err != nil; failing || !more {
+			select {
+			case <-time.After(s.cfg.PollInterval):
+			case <-ctx.Done():
+			}
+		}
+	}
+	return nil
+}
+
+// poll does a page of each chore, and reports whether more is waiting.
+func (s *Saga[S]) poll(ctx context.Context) (more bool, err error) {
+	call, cancel := context.WithTimeout(ctx, queryTimeout)
+	defer cancel()
+	due, err := s.store.past(call, "due_at")
+	if err != nil {
+		return false, err
+	}
+	expired, err := s.store.past(call, "expires_at")
+	if err != nil {
+		return false, err
+	}
+	for _, id := range due {
+		moved, err := s.fire(ctx, id)
+		if err != nil {
+			return false, err
+		}
+		more = more || moved && len(due) == pageSize
+	}
+	if len(expired) == 0 {
+		return more, nil
+	}
+	return more || len(expired) == pageSize, s.inbox.Transact(ctx, func(ctx context.Context) error {
+		return s.store.deleteExpired(ctx, core.Tx(ctx), expired)
+	})
+}
+
+// fire wakes a saga if it is still due. Trouble with that one saga is no error.
+func (s *Saga[S]) fire(ctx context.Context, id string) (moved bool, err error) {
+	trouble := s.transact(ctx, id, func(ctx context.Context) error {
+		r, err := s.store.lockDue(ctx, core.Tx(ctx), id)
+		if errors.Is(err, ErrNotFound) {
+			return nil
+		} else if err != nil {
+			return err
+		}
+		moved = true
+		return s.resume(ctx, r, func(ctx context.Context, m *machine[S]) error { return m.wake(ctx) })
+	})
+	if trouble == nil {
+		return moved, nil
+	}
+	err = s.inbox.Transact(ctx, func(ctx context.Context) error {
+		return s.store.postpone(ctx, core.Tx(ctx), id, troublePolls*s.cfg.PollInterval)
+	})
+	if err == nil {
+		s.cfg.Logger.Error("ferry: a saga could not act on its timeout, and will try again", "id", id, "error", trouble)
+	}
+	return true, err
+}
