@@ -8,6 +8,7 @@
 // column blocks holds the key's hash. The same statement reports each row's
 // blocker, and rows that have one are moved out of the way as held. Holding and
 // releasing both lock the blocker, so a key has held rows only while it has one.
+// A long queue is released in parts, and the last row of each is the blocker of the rest.
 package core
 
 import (

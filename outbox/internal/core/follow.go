@@ -160,7 +160,8 @@ func (f *follower) awaitVisible(ctx context.Context, xids []int64) error {
 func (f *follower) fetch(ctx context.Context, seqs []int64) (b batch, whole bool, err error) {
 	const place = "COALESCE(place, seq)"
 	const lastHeld = "COALESCE((SELECT " + place + " FROM {table} h WHERE state = 'held' AND key_hash = r.key_hash ORDER BY 1 DESC LIMIT 1), 0)"
-	const query = "(SELECT " + columns + ", " + place + ", 0 FROM {table} r WHERE r.state = 'ready' AND r.requeued" +
+	columns := f.columns()
+	query := "(SELECT " + columns + ", " + place + ", 0 FROM {table} r WHERE r.state = 'ready' AND r.requeued" +
 		" ORDER BY " + place + " LIMIT (SELECT ?::bigint))" +
 		" UNION ALL SELECT " + columns + ", COALESCE(r.place, r.seq), " + lastHeld + " FROM unnest(?::text::bigint[]) s (seq)," +
 		" LATERAL (SELECT * FROM {table} t WHERE t.seq = s.seq LIMIT 1) r WHERE r.state = 'ready' AND NOT r.requeued"

@@ -19,9 +19,13 @@ const (
 	probeRows = 16
 )
 
-// columns are what scan takes, from the table named r.
-const columns = "r.seq, r.shard, r.due_at, r.attempts, r.requeued, r.key_hash, " +
-	"(SELECT b.seq FROM {table} b WHERE b.blocks = r.key_hash) AS blocker, r.topic, r.envelope, r.payload"
+// columns are what scan takes, from the table named r. Rows that were released
+// together with their blocker go ahead of it, and so count as having none.
+func (o *Outbox) columns() string {
+	ahead := "r.requeued AND b.state = 'ready' AND " + o.placeOf("r.") + " < " + o.placeOf("b.")
+	return "r.seq, r.shard, r.due_at, r.attempts, r.requeued, r.key_hash, (SELECT CASE WHEN " + ahead +
+		" THEN NULL ELSE b.seq END FROM {table} b WHERE b.blocks = r.key_hash) AS blocker, r.topic, r.envelope, r.payload"
+}
 
 // A row is a ready message. Its hash is null if it is outside any key's order.
 type row struct {
@@ -96,6 +100,7 @@ func (o *Outbox) read(ctx context.Context, which []int64, limit int, backlog boo
 }
 
 func (o *Outbox) readSQL(which []int64, limit int, backlog bool) (query string, args []any) {
+	columns := o.columns()
 	if o.table.Dialect == sqlstore.Postgres {
 		// Only the index of ready rows gives this order, and a limit that the
 		// planner cannot see makes it prefer that index to sorting.

@@ -16,6 +16,8 @@ const (
 	wakeLimit = 1024
 
 	requeue = "state = 'ready', requeued = TRUE, wake_at = NULL"
+	// Asking for state = 'ready' would let PostgreSQL walk that index from end to end.
+	stillReady = "state NOT IN ('waiting', 'parked', 'held')"
 )
 
 // settle records outcomes in the table. After an error out has what is still
@@ -79,11 +81,15 @@ func (o *Outbox) remove(ctx context.Context, condition string) (removed int, err
 		if removed = len(seqs); err != nil || removed == 0 {
 			return err
 		}
-		if _, err := tx.Exec(ctx, o.table.SQL(o.deleteFrom()+" WHERE seq"+among(seqs))); err != nil || len(keys) == 0 {
+		if _, err := tx.Exec(ctx, o.table.SQL(o.deleteFrom()+" WHERE seq"+among(seqs))); err != nil {
 			return err
 		}
-		_, err = tx.Exec(ctx, o.table.SQL("UPDATE "+o.using("held")+" SET "+requeue+" WHERE state = 'held' AND key_hash"+among(keys)))
-		return err
+		for _, key := range keys {
+			if err := o.release(ctx, tx, key); err != nil {
+				return err
+			}
+		}
+		return nil
 	})
 	return removed, err
 }
@@ -94,20 +100,24 @@ func (o *Outbox) setAside(ctx context.Context, failed []failure) error {
 		return nil
 	}
 	alike, keys := map[fate][]*row{}, map[int64]bool{}
+	var firsts []failure
 	for _, f := range failed {
 		if !f.hash.Valid || !keys[f.hash.Int64] {
 			alike[f.fate], keys[f.hash.Int64] = append(alike[f.fate], f.row), true
+			firsts = append(firsts, f)
 		}
 	}
 	err := o.write(ctx, func(ctx context.Context, tx sqlstore.Tx) error {
+		if err := o.demote(ctx, tx, firsts); err != nil {
+			return err
+		}
 		for f, rows := range alike {
 			change := "state = 'parked'"
 			if !f.parked {
 				change = fmt.Sprintf("state = 'waiting', wake_at = {now} + %d", f.wait.Microseconds())
 			}
-			// Asking for state = 'ready' would let PostgreSQL walk that index from end to end.
 			update := "UPDATE " + o.using("PRIMARY") + " SET " + change + ", blocks = key_hash, attempts = ?, error = ?" +
-				" WHERE state NOT IN ('waiting', 'parked', 'held') AND " + these(rows)
+				" WHERE " + stillReady + " AND " + these(rows)
 			if _, err := tx.Exec(ctx, o.table.SQL(update), f.attempts, sqlstore.Text(f.cause, maxCause)); err != nil {
 				return err
 			}

@@ -1,0 +1,37 @@
+package outbox_test
+
+import (
+	"slices"
+	"testing"
+
+	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/outbox"
+)
+
+func TestLongQueueIsReleasedInPartsAndInOrder(t *testing.T) {
+	on(t, everywhere, func(t *testing.T, r *rig) {
+		const part, rows = 1024, 2100
+		r.tap.refuse("a", "0", broker.ErrTooLarge)
+		stop := r.started()
+		r.commit(numbered("a", 0, rows)...)
+		r.awaitBacklog(outbox.Backlog{Parked: 1, Held: rows - 1})
+		stop()
+		must(t, r.Drop(t.Context(), r.parked()[0].Seq))
+		r.awaitBacklog(outbox.Backlog{Pending: part, Held: rows - 1 - part})
+
+		// A failure within a part holds up the rest of it too, and new arrivals join the end.
+		r.tap.refuse("a", "1000", broker.ErrTooLarge)
+		r.commit(numbered("a", rows, rows+10)...)
+		r.relay()
+		r.awaitBacklog(outbox.Backlog{Parked: 1, Held: rows + 10 - 1001})
+		r.tap.wantExactly(t, "a", upTo(1000)[1:]...)
+
+		// This is the last of its part, and so a blocker already.
+		r.tap.refuse("a", "2024", broker.ErrTooLarge)
+		must(t, r.Retry(t.Context(), r.parked()[0].Seq))
+		r.awaitBacklog(outbox.Backlog{Parked: 1, Held: rows + 10 - 2025})
+		must(t, r.Drop(t.Context(), r.parked()[0].Seq))
+		r.awaitEmpty()
+		r.tap.wantExactly(t, "a", slices.Delete(upTo(rows+10), 2024, 2025)[1:]...)
+	})
+}
