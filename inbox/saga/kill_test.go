@@ -110,9 +110,9 @@ func TestEveryOrderEndsWholeThoughReplicasAreKilled(t *testing.T) {
 			must(t, purchases("orders").Publish(t.Context(), s.ob.In(tx), orderNumber(orders)))
 			orders++
 		}
-		must(t, tx.Commit())
-		// Each round is cut at another depth.
+		// Each round is cut at another depth. Every order brings at least three messages.
 		target := db.Int(t, "SELECT COUNT(*) FROM ferry_inbox") + perKill*(1+round%3)
+		must(t, tx.Commit())
 		await(t, "progress", func() bool { return db.Int(t, "SELECT COUNT(*) FROM ferry_inbox") >= target })
 		replicas[round%2]()
 		replicas[round%2] = launch(t, db.DSN, url, prefix)
