@@ -156,6 +156,9 @@ func (c *Consumer) setUp(ctx context.Context, s *Subscription, w work) error {
 	if len(ad.observers) > 0 {
 		cfg.Observe = ad.observe
 	}
+	if err := c.stageOutputs(&cfg, &policy); err != nil {
+		return err
+	}
 	c.engine = engine.New(cfg)
 	return nil
 }

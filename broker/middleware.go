@@ -75,6 +75,9 @@ type Policy struct {
 	Burst int
 	// Breaker is off by default. middleware.Breaker turns it on.
 	Breaker Breaker
+	// DropsRepeats is set by middleware that remembers successes outside the
+	// broker and skips them when they come again, which exactly-once refuses.
+	DropsRepeats bool
 
 	refusal error
 }

@@ -10,6 +10,8 @@ import (
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kgo"
 	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/ferry/ferry/broker/driver"
 )
 
 const (
@@ -20,20 +22,13 @@ const (
 
 // keepCommitting is the only sender of a member's commits, so they stay in order.
 func (m *member) keepCommitting() {
-	ticker := time.NewTicker(commitInterval)
-	defer ticker.Stop()
-	for {
-		select {
-		case <-ticker.C:
-		case <-m.commitNow:
-		case <-m.life.Done():
-			return
-		}
+	for m.awaitCommit() {
 		err := m.commitLanes()
 		if errors.Is(err, kerr.UnknownMemberID) {
 			m.lose(err)
 		}
 		if err != nil {
+			notify(m.changed)
 			sleep(m.life, commitBackoff)
 		}
 		m.mu.Lock()
@@ -55,34 +50,73 @@ func (m *member) explainCommit(err error) error {
 	}
 }
 
-// commitLanes sends its own request because the client's commit methods wait
-// for any rebalance to end, which would tie our shutdown to another member's drain.
-func (m *member) commitLanes() error {
-	req := kmsg.NewPtrOffsetCommitRequest()
-	req.Group = m.g.id
+// awaitCommit waits until a commit is wanted, or has been due for an interval. It is false at Close.
+func (m *member) awaitCommit() bool {
+	interval := commitInterval
+	if m.g.Stages() {
+		interval = transactionInterval
+	}
+	for changed, due := m.changed, (<-chan time.Time)(nil); ; {
+		select {
+		case <-changed:
+			changed, due = nil, time.After(interval)
+		case <-due:
+			return true
+		case <-m.commitNow:
+			return true
+		case <-m.life.Done():
+			return false
+		}
+	}
+}
+
+// A pendingCommit is what the lanes had finished at one moment.
+type pendingCommit struct {
+	req     *kmsg.OffsetCommitRequest
+	outputs []driver.Output
+	lanes   map[*lane]laneCommit
+}
+
+type laneCommit struct {
+	changes     uint64
+	outputBytes int64
+}
+
+func (m *member) gather() *pendingCommit {
+	c := &pendingCommit{req: kmsg.NewPtrOffsetCommitRequest(), lanes: map[*lane]laneCommit{}}
+	c.req.Group = m.g.id
 	// Read before the lanes, so that the broker refuses a commit for one that has since moved.
-	_, req.Generation = m.client.GroupMetadata()
-	changes := map[*lane]uint64{}
+	_, c.req.Generation = m.client.GroupMetadata()
 	m.mu.Lock()
-	req.MemberID = m.id
+	defer m.mu.Unlock()
+	c.req.MemberID = m.id
 	for p, l := range m.lanes {
 		l.mu.Lock()
 		if l.progress.changes != l.saved && l.tenure.Err() == nil {
-			changes[l] = l.progress.changes
-			addCommit(req, m.topics[p.topic], p.index, l.progress.checkpoint())
+			c.lanes[l] = laneCommit{l.progress.changes, l.out.bytes}
+			c.outputs, l.out.ready = append(c.outputs, l.out.ready...), nil
+			addCommit(c.req, m.topics[p.topic], p.index, l.progress.checkpoint())
 		}
 		l.mu.Unlock()
 	}
-	m.mu.Unlock()
-	if len(changes) == 0 {
-		return nil
+	return c
+}
+
+// commitLanes sends its own request because the client's commit methods wait
+// for any rebalance to end, which would tie our shutdown to another member's drain.
+func (m *member) commitLanes() (err error) {
+	c := m.gather()
+	if len(c.outputs) > 0 {
+		err = m.transact(c)
+	} else if len(c.lanes) > 0 {
+		err = commit(m.life, m.client, c.req)
 	}
-	if err := commit(m.life, m.client, req); err != nil {
+	if err != nil {
 		return err
 	}
-	for l, saved := range changes {
+	for l, done := range c.lanes {
 		l.mu.Lock()
-		l.saved = saved
+		l.saved, l.out.bytes = done.changes, l.out.bytes-done.outputBytes
 		l.mu.Unlock()
 	}
 	return nil

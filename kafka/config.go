@@ -186,7 +186,7 @@ func checkClient(client *kgo.Client) error {
 		name, cause string
 	}{
 		{client.OptValue(kgo.DisableIdempotentWrite) == true, "DisableIdempotentWrite", "its retries could reorder a key"},
-		{client.OptValue(kgo.TransactionalID) != "", "TransactionalID", "Ferry begins no transactions"},
+		{client.OptValue(kgo.TransactionalID) != "", "TransactionalID", "use Bus.Transact or kafka.ExactlyOnce, which make their own"},
 		{client.OptValue(kgo.ManualFlushing) == true, "ManualFlushing", "Ferry decides when to send"},
 		{client.OptValue(kgo.DefaultProduceTopicAlways) == true, "DefaultProduceTopicAlways", "messages would go to the wrong topic"},
 		{client.OptValue(kgo.InstanceID) != "", "InstanceID", "Ferry's members leave their group when they stop"},

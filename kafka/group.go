@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync"
 
 	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kerr"
@@ -33,6 +34,10 @@ type group struct {
 	// ghost is an earlier member of ours that could not say goodbye. The broker
 	// would keep its partitions for it, and the whole group waiting, for a lease.
 	ghost string
+
+	// Under ExactlyOnce only.
+	transactor *transactor // used by one member at a time
+	lanes      sync.Map    // those accepted, by token
 }
 
 // Group implements driver.Driver.
@@ -40,12 +45,16 @@ func (d *Driver) Group(ctx context.Context, spec driver.GroupSpec) (driver.Group
 	spec.Topic = d.topicName(spec.Topic)
 	g := &group{d: d, spec: spec}
 	g.spec.Logger = cmp.Or(spec.Logger, d.cfg.Logger)
+	exactlyOnce := false
 	for _, option := range spec.Options {
-		id, ok := option.(groupIDOption)
-		if !ok || id == "" {
-			return nil, driver.Errorf(driver.ErrUnsupported, "kafka: the only subscription option is kafka.GroupID, with a name")
+		if id, _ := option.(groupIDOption); id != "" {
+			g.id = string(id)
+		} else if _, exactlyOnce = option.(exactlyOnceOption); !exactlyOnce {
+			return nil, driver.Errorf(driver.ErrUnsupported, "kafka: the only subscription options are kafka.GroupID, with a name, and kafka.ExactlyOnce")
 		}
-		g.id = string(id)
+	}
+	if exactlyOnce && spec.AtMostOnce {
+		return nil, driver.Errorf(driver.ErrUnsupported, "kafka: a subscription cannot have both ExactlyOnce and AtMostOnce: choose one")
 	}
 	if !spec.Inspect {
 		g.private = privateTopics(spec.Topic, spec.Name)
@@ -60,13 +69,20 @@ func (d *Driver) Group(ctx context.Context, spec driver.GroupSpec) (driver.Group
 	if g.id == "" {
 		err = settle(ctx, func() error { return g.chooseID(ctx) })
 	}
-	if err == nil {
+	// The earliest start needs no commit, and one that came late would repeat another member's outputs.
+	if err == nil && (!exactlyOnce || spec.Start.Latest || !spec.Start.Time.IsZero()) {
 		err = settle(ctx, func() error { return g.storeStart(ctx, topics[0]) })
 	}
 	if errors.Is(err, driver.ErrUnsupported) {
 		return nil, err
 	} else if err != nil {
 		return nil, failed(fmt.Sprintf("preparing consumer group %q", g.id), err)
+	}
+	if exactlyOnce && !spec.Inspect {
+		g.transactor = d.newTransactor(g.id)
+		if err := g.transactor.open(ctx); err != nil {
+			return nil, err
+		}
 	}
 	return g, nil
 }
@@ -234,7 +250,12 @@ func (d *Driver) bounds(ctx context.Context, names ...string) (starts, ends kadm
 	return starts, ends, cmp.Or(err, ends.Error())
 }
 
-func (g *group) Close(context.Context) error { return nil }
+func (g *group) Close(context.Context) error {
+	if g.transactor != nil {
+		g.transactor.close()
+	}
+	return nil
+}
 
 // evictGhost removes our last member from the group. It goes through the shared
 // client because the member's own cannot leave while a rebalance is under way.

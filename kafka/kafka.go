@@ -17,6 +17,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kadm"
@@ -36,6 +37,11 @@ type Driver struct {
 	opts   []kgo.Opt // what members' clients start from
 	losses replyLosses
 
+	members atomic.Int64
+
+	transactors chan *transactor // those that are free
+
+	life    context.Context
 	stop    context.CancelFunc
 	watcher sync.WaitGroup
 
@@ -54,7 +60,7 @@ func New(ctx context.Context, cfg Config) (*Driver, error) {
 	}
 	life, stop := context.WithCancel(context.WithoutCancel(ctx))
 	d := &Driver{
-		cfg: cfg, client: cfg.Client, stop: stop,
+		cfg: cfg, client: cfg.Client, life: life, stop: stop, transactors: make(chan *transactor, maxTransactions),
 		topics: map[string]topic{}, limits: map[string]int{}, sentTo: map[string][][16]byte{},
 	}
 	if d.client != nil {
@@ -68,6 +74,9 @@ func New(ctx context.Context, cfg Config) (*Driver, error) {
 		}
 	}
 	d.admin = kadm.NewClient(d.client)
+	for range maxTransactions {
+		d.transactors <- d.newTransactor(cfg.ClientID)
+	}
 	if err := checkClient(d.client); err != nil {
 		return nil, errors.Join(fmt.Errorf("kafka: %w", err), d.Close(ctx))
 	}
@@ -131,6 +140,14 @@ func (d *Driver) Ping(ctx context.Context) error {
 // Close implements driver.Driver. It leaves Config.Client open.
 func (d *Driver) Close(context.Context) error {
 	d.stop()
+	for range maxTransactions { // one that is in use has been stopped, and fails
+		select {
+		case t := <-d.transactors:
+			t.close()
+			d.transactors <- t
+		default:
+		}
+	}
 	if d.cfg.Client == nil {
 		d.client.Close()
 	}

@@ -18,6 +18,7 @@ type lane struct {
 	partition partition
 	selector  map[string][]int32 // the partition, as the client names it
 	tenure    driver.Tenure
+	token     string        // names the lane in receipts, under ExactlyOnce
 	wake      chan struct{} // records arrived, or room was made
 	closed    chan struct{}
 	expansion float64 // memory for each stored byte, or 0 if unknown; guarded by m.mu
@@ -30,6 +31,7 @@ type lane struct {
 	retired   bool      // it takes no more records
 	progress  *progress
 	saved     uint64 // progress.changes at the last commit
+	out       outbound
 }
 
 func newLane(m *member, p partition, c checkpoint) *lane {
@@ -135,6 +137,7 @@ func (l *lane) take(dst []driver.Delivery, maxBytes int) (n int, err error) {
 		}
 		if verdict == deliver {
 			c.first(&dst[n], l.partition.index)
+			dst[n].Receipt.Token = l.token
 			n++
 			taken += r.size() - recordOverhead
 		}
@@ -142,6 +145,9 @@ func (l *lane) take(dst []driver.Delivery, maxBytes int) (n int, err error) {
 		if c.dropFirst(); len(c.records) == 0 {
 			l.queue[0], l.queue = chunk{}, l.queue[1:]
 		}
+	}
+	if l.progress.changes != l.saved { // as for passing a marker
+		notify(l.m.changed)
 	}
 	if l.resumedAt.IsZero() && !l.retired && l.buffered <= l.m.laneBudget.Load()/2 {
 		l.resumedAt = time.Now()
@@ -154,8 +160,10 @@ func (l *lane) Ack(ctx context.Context, receipts []driver.Receipt) error {
 	l.mu.Lock()
 	for _, r := range receipts {
 		l.progress.finish(r.Seq)
+		l.out.release(r.Seq)
 	}
 	l.mu.Unlock()
+	notify(l.m.changed)
 	notify(l.wake)
 	if l.m.g.spec.AtMostOnce {
 		return l.flush(ctx)
@@ -174,6 +182,7 @@ func (l *lane) Close(ctx context.Context, _ []driver.Receipt) error {
 		err = g.saveCursor(ctx, l.m.topics[l.partition.topic], l.partition.index, last)
 	}
 
+	l.m.g.lanes.Delete(l.token)
 	l.m.mu.Lock()
 	defer l.m.mu.Unlock()
 	if l.m.lanes[l.partition] == l {

@@ -10,18 +10,39 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 )
 
+// A driver with more than manyMembers has those that are idle send one heartbeat in idleBeats.
+const (
+	manyMembers = 32
+	idleBeats   = 3
+)
+
+var firstBeat = time.Now()
+
 // keepLease gives up the partitions before the coordinator can give them away.
 // It sends heartbeats of its own: the client sends none while it waits for a
-// rebalance, and goes on retrying one long after the session has expired.
+// rebalance, and goes on retrying one long after the session has expired. All
+// members beat at the same moments, so that an idle process wakes once for them.
 func (m *member) keepLease() {
 	lease := m.g.d.cfg.Lease
 	expiry := time.AfterFunc(lease, func() { m.lose(fmt.Errorf("its coordinator has not answered for %v", lease)) })
 	defer expiry.Stop()
-	ticker := time.NewTicker(min(lease/8, 3*time.Second))
-	defer ticker.Stop()
-	for {
+	// Members learn of a rebalance from a heartbeat, and a hand-over takes two.
+	interval := min(lease/20, time.Second)
+	m.g.d.members.Add(1)
+	defer m.g.d.members.Add(-1)
+	beat := time.NewTimer(interval)
+	defer beat.Stop()
+	for quiet := 0; ; quiet++ {
+		if m.stirred.Swap(false) || m.joining.Load() {
+			quiet = 0
+		}
+		wait := interval
+		if quiet > 1 && m.g.d.members.Load() > manyMembers {
+			wait *= idleBeats
+		}
+		beat.Reset(wait - time.Since(firstBeat)%wait)
 		select {
-		case <-ticker.C:
+		case <-beat.C:
 		case <-m.checkNow:
 		case <-m.life.Done():
 			return
@@ -50,7 +71,10 @@ func (m *member) heartbeat() bool {
 	if err != nil {
 		return false
 	}
-	switch err := kerr.ErrorForCode(resp.ErrorCode); {
+	if err = kerr.ErrorForCode(resp.ErrorCode); fenced(err) {
+		m.rejoin(req.Generation)
+	}
+	switch {
 	case assigned == "": // there is nothing to lose yet, so any answer will do
 		return !kerr.IsRetriable(err)
 	case errors.Is(err, kerr.UnknownMemberID):
@@ -58,6 +82,13 @@ func (m *member) heartbeat() bool {
 		return false
 	default:
 		return err == nil || errors.Is(err, kerr.RebalanceInProgress)
+	}
+}
+
+// rejoin tells the client that a generation is over, unless it knows.
+func (m *member) rejoin(over int32) {
+	if _, generation := m.client.GroupMetadata(); generation == over && !m.joining.Load() {
+		m.client.ForceRebalance()
 	}
 }
 
@@ -71,6 +102,8 @@ func (m *member) checkTopics() {
 			m.end(fmt.Errorf("kafka: topic %q was deleted or replaced", name))
 		case !reading && !now.absent():
 			m.end(fmt.Errorf("kafka: rejoining to read the group's new topic %q", name))
+		case time.Since(now.grewAt) < max(m.g.d.cfg.Refresh, m.g.d.cfg.Lease): // more than once, since a broker may lag
+			m.client.ForceMetadataRefresh()
 		}
 	}
 }

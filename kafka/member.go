@@ -3,6 +3,7 @@ package kafka
 import (
 	"cmp"
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"maps"
@@ -28,6 +29,7 @@ type member struct {
 	topics map[string]topic // fixed
 	client *kgo.Client
 	ready  chan struct{} // closed once client is set
+	pacer  *pacer
 
 	life  context.Context // ends in Close
 	stop  context.CancelFunc
@@ -39,9 +41,12 @@ type member struct {
 	stopPolling func()
 
 	offered    chan struct{} // wakes Accept
+	changed    chan struct{} // a lane has something to commit
 	commitNow  chan struct{}
 	checkNow   chan struct{}
 	fetchedAt  atomic.Pointer[time.Time] // the last answer to a fetch
+	stirred    atomic.Bool               // by records or a rebalance, since the last heartbeat
+	joining    atomic.Bool               // from asking to join until partitions are assigned
 	laneBudget atomic.Int64              // bytes that one lane may buffer
 
 	mu        sync.Mutex
@@ -71,8 +76,9 @@ func (g *group) Join(ctx context.Context) (driver.Member, error) {
 		g: g, topics: map[string]topic{}, lanes: map[partition]*lane{}, renewedAt: time.Now(),
 		ready: make(chan struct{}), committed: make(chan struct{}),
 		offered: make(chan struct{}, 1), commitNow: make(chan struct{}, 1), checkNow: make(chan struct{}, 1),
-		stopPolling: func() {},
+		changed: make(chan struct{}, 1), stopPolling: func() {},
 	}
+	m.pacer = m.newPacer()
 	for _, t := range topics {
 		m.topics[t.name] = t
 	}
@@ -99,17 +105,17 @@ func (g *group) Join(ctx context.Context) (driver.Member, error) {
 
 func (m *member) clientOptions() []kgo.Opt {
 	lease := m.g.d.cfg.Lease
-	return []kgo.Opt{
+	return append(m.pacer.options(m.g.d),
 		kgo.WithContext(m.life),
 		kgo.WithHooks(fetchHooks{m}),
 		kgo.ConsumerGroup(m.g.id),
 		kgo.ConsumeTopics(slices.Collect(maps.Keys(m.topics))...),
 		// Range is only for a group that still has members which know nothing better.
 		kgo.Balancers(newBalancer(), kgo.RangeBalancer()),
+		kgo.MetadataMaxAge(max(m.g.d.cfg.Refresh, 5*time.Minute)), // checkTopics asks sooner, if need be
 		kgo.SessionTimeout(lease),
-		// Members learn of a rebalance from a heartbeat, and a hand-over takes two.
-		kgo.HeartbeatInterval(min(lease/20, time.Second)),
-		kgo.RebalanceTimeout(m.g.spec.Drain + 2*lease),
+		kgo.HeartbeatInterval(lease), // keepLease sends the ones that count
+		kgo.RebalanceTimeout(m.g.spec.Drain+2*lease),
 		kgo.DisableAutoCommit(),
 		kgo.OnPartitionsAssigned(m.onAssigned),
 		kgo.OnOffsetsFetched(m.onOffsetsFetched),
@@ -120,12 +126,13 @@ func (m *member) clientOptions() []kgo.Opt {
 		kgo.KeepControlRecords(), // so that commits pass the marker that ends a transaction
 		kgo.ConsumeStartOffset(kgo.NewOffset().AtStart()),
 		kgo.ConsumeResetOffset(kgo.NewOffset().AtStart()),
-		kgo.FetchMaxWait(fetchWait),
 		kgo.FetchMaxPartitionBytes(minFetchBytes),
-	}
+	)
 }
 
 func (m *member) onAssigned(_ context.Context, client *kgo.Client, _ map[string][]int32) {
+	m.joining.Store(false)
+	m.stirred.Store(true)
 	id, _ := client.GroupMetadata()
 	m.mu.Lock()
 	m.id = cmp.Or(m.id, id)
@@ -159,6 +166,7 @@ func (m *member) onOffsetsFetched(_ context.Context, _ *kgo.Client, resp *kmsg.O
 		}
 		m.sizeFetches()
 	})
+	m.pacer.hurry()
 	m.fetchedAt.Store(new(time.Now()))
 	notify(m.offered)
 	return nil
@@ -249,6 +257,10 @@ func (m *member) nextOffer() (driver.Lane, error) {
 	}
 	l := m.offers[0]
 	m.offers = slices.Delete(m.offers, 0, 1)
+	if m.g.Stages() {
+		l.token, l.out.staged = rand.Text(), map[int64][]driver.Output{}
+		m.g.lanes.Store(l.token, l)
+	}
 	return l, nil
 }
 

@@ -13,9 +13,6 @@ import (
 )
 
 const (
-	// fetchWait is how long a broker holds a fetch that has nothing to return.
-	// It adds no latency to new messages, but a resumed partition waits it out.
-	fetchWait = 100 * time.Millisecond
 	// minFetchBytes is where fetches start. The broker always returns one whole batch.
 	minFetchBytes = 1 << 10
 	// recordOverhead is about what a buffered record with an envelope takes beyond its bytes.
@@ -56,6 +53,7 @@ func (m *member) dispatch(fetched kgo.FetchTopicPartition) {
 	l := m.lanes[partition{fetched.Topic, fetched.Partition}]
 	m.mu.Unlock()
 	if l != nil && len(fetched.Records) > 0 {
+		m.stirred.Store(true)
 		l.push(fetched.FetchPartition)
 	}
 	var (
@@ -112,7 +110,23 @@ func (h fetchHooks) OnFetchBatchRead(_ kgo.BrokerMetadata, topic string, index i
 }
 
 func (h fetchHooks) OnBrokerE2E(_ kgo.BrokerMetadata, key int16, e2e kgo.BrokerE2E) {
-	if key == kmsg.Fetch.Int16() && e2e.Err() == nil {
-		h.m.fetchedAt.Store(new(time.Now()))
+	switch m, err := h.m, e2e.Err(); kmsg.Key(key) {
+	case kmsg.Fetch:
+		if err == nil {
+			m.fetchedAt.Store(new(time.Now()))
+		}
+	case kmsg.ListOffsets, kmsg.OffsetForLeaderEpoch: // a partition is about to be fetched, from a new place or leader
+		m.pacer.hurry()
+	case kmsg.OffsetCommit:
+		// It could yet arrive, after later commits, and undo them. A new member ID fences it.
+		if err != nil && e2e.BytesWritten > 0 && m.g.Stages() {
+			m.lose(fmt.Errorf("a commit went unanswered: %w", err))
+		}
+	}
+}
+
+func (h fetchHooks) OnBrokerWrite(_ kgo.BrokerMetadata, key int16, _ int, _, _ time.Duration, _ error) {
+	if key == kmsg.JoinGroup.Int16() {
+		h.m.joining.Store(true)
 	}
 }

@@ -36,7 +36,8 @@ type topic struct {
 	leaderless []int32
 	leaders    map[int32]int32 // by partition
 	firstSeen  time.Time
-	err        error // why it cannot be used, such as not existing
+	grewAt     time.Time // when it was last seen to gain partitions
+	err        error     // why it cannot be used, such as not existing
 }
 
 func (t topic) missing() bool { return errors.Is(t.err, kerr.UnknownTopicOrPartition) }
@@ -81,7 +82,9 @@ func (d *Driver) remember(t topic) topic {
 	before := d.topics[t.name]
 	same := t.err == nil && before.partitions > 0 && t.id == before.id
 	if same {
-		t.firstSeen = before.firstSeen
+		if t.firstSeen, t.grewAt = before.firstSeen, before.grewAt; t.partitions > before.partitions {
+			t.grewAt = time.Now()
+		}
 	} else if t.err == nil {
 		t.firstSeen = time.Now()
 	}

@@ -75,6 +75,7 @@ func Idempotent(cfg IdempotentConfig) broker.Middleware {
 	}
 	return broker.Middleware{
 		Policy: func(p *broker.Policy) {
+			p.DropsRepeats = true
 			if cfg.Store == nil || cfg.TTL < 0 {
 				p.Refuse(errors.New("middleware.IdempotentConfig needs a Store, such as NewMemoryStore, and a TTL that is not negative"))
 			}
