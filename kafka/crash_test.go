@@ -73,6 +73,7 @@ func (c *cluster) startLoop() *exec.Cmd {
 		end()
 		_ = cmd.Wait()
 	})
+	check(c.t, cmd.Start())
 	return cmd
 }
 
