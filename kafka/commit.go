@@ -140,6 +140,9 @@ func (l *lane) flush(ctx context.Context) error {
 		if tried && !transient(err) {
 			return err
 		}
+		if name := l.partition.topic; tried && l.m.replaced(name) { // retrying would take the whole drain
+			return fmt.Errorf("kafka: topic %q was deleted or replaced", name)
+		}
 		notify(l.m.commitNow)
 		select {
 		case <-attempt:

@@ -374,6 +374,22 @@ func TestRefusedCommitsShowUntilTheySucceed(t *testing.T) {
 	eventually(t, "the commit", func() bool { return m.Err() == nil && c.committed().At == 1 })
 }
 
+func TestLaneOfADeletedTopicDoesNotSpendItsDrainCommitting(t *testing.T) {
+	c := shared(t)
+	c.createTopic(c.topic, 1)
+	c.produce("a")
+	m, _ := c.join(c.group(c.driver(kafka.Config{Refresh: 500 * time.Millisecond}), c.spec()))
+	l := c.accept(m)
+	held := c.fetch(l, 1)
+	_, err := c.admin.DeleteTopic(c.ctx, c.topic)
+	check(t, err)
+	eventually(t, "the member to be unwell", func() bool { return m.Err() != nil })
+	c.ack(l, held...)
+	if err := l.Close(c.ctx, nil); c.ctx.Err() != nil {
+		t.Errorf("Close took all its time: %v", err)
+	}
+}
+
 func TestUnansweredFetchesShowWhileHeartbeatsSucceed(t *testing.T) {
 	c, faults := fake(t)
 	c.createTopic(c.topic, 1)

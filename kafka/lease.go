@@ -92,13 +92,19 @@ func (m *member) rejoin(over int32) {
 	}
 }
 
+// replaced reports whether a topic that the member joined with is known to be gone.
+func (m *member) replaced(name string) bool {
+	now, seen := m.g.d.lastSeen(name)
+	return seen && (now.absent() || now.id != m.topics[name].id)
+}
+
 // checkTopics ends the stay if the topics to read are no longer those it joined with.
 func (m *member) checkTopics() {
 	for _, name := range append([]string{m.g.spec.Topic}, m.g.private...) {
-		then, reading := m.topics[name]
+		_, reading := m.topics[name]
 		switch now, seen := m.g.d.lastSeen(name); {
 		case !seen:
-		case reading && (now.absent() || now.id != then.id):
+		case reading && m.replaced(name):
 			m.end(fmt.Errorf("kafka: topic %q was deleted or replaced", name))
 		case !reading && !now.absent():
 			m.end(fmt.Errorf("kafka: rejoining to read the group's new topic %q", name))
