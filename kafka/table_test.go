@@ -5,18 +5,19 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"hash/crc32"
 	"testing"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/ferry/ferry/broker"
 	"github.com/ferry/ferry/broker/driver"
 	"github.com/ferry/ferry/internal/servers"
 	"github.com/ferry/ferry/kafka"
 	"github.com/ferry/ferry/testkit/conformance"
-	"github.com/ferry/ferry/testkit/kafkatest"
 )
 
 func TestTables(t *testing.T) {
@@ -106,19 +107,44 @@ func TestTableWhoseRecordsWereAllDeleted(t *testing.T) {
 	c.expectTable(table, "map[]")
 }
 
-// A real broker cannot be made to compact on demand.
+// No broker compacts its last batch on demand, so these fetches are answered by hand.
 func TestTableWhoseTailWasCompactedAway(t *testing.T) {
-	t.Parallel()
-	server := kafkatest.Start(t)
-	c := at(t, server.Addr())
-	c.createTopic(c.topic, 1, "cleanup.policy", "compact", "delete.retention.ms", "0")
-	for _, r := range []*kgo.Record{long("a", 1), long("b", 2), {Key: []byte("b"), Timestamp: time.Now().Add(-time.Hour)}} {
-		check(t, c.native.ProduceSync(c.ctx, r).FirstErr())
+	for name, tail := range map[string][]byte{"to an empty batch": batchAt(1, 2), "to nothing": {}} {
+		t.Run(name, func(t *testing.T) {
+			c, faults := fake(t)
+			c.createTopic(c.topic, 1, "cleanup.policy", "compact")
+			check(t, c.native.ProduceSync(c.ctx, long("a", 1), long("b", 2), &kgo.Record{Key: []byte("b")}).FirstErr())
+			log := map[int64][]byte{0: batchAt(0, 1, long("a", 1)), 1: tail}
+			faults.ControlKey(kmsg.Fetch.Int16(), func(r kmsg.Request) (kmsg.Response, error, bool) {
+				faults.KeepControl()
+				req, resp := r.(*kmsg.FetchRequest), r.ResponseKind().(*kmsg.FetchResponse)
+				for _, topic := range req.Topics {
+					p := kmsg.NewFetchResponseTopicPartition()
+					p.HighWatermark, p.LastStableOffset, p.RecordBatches = 3, 3, log[topic.Partitions[0].FetchOffset]
+					resp.Topics = []kmsg.FetchResponseTopic{{Topic: topic.Topic, TopicID: topic.TopicID, Partitions: []kmsg.FetchResponseTopicPartition{p}}}
+				}
+				faults.SleepControl(func() { time.Sleep(60 * time.Millisecond) }) // so that even the first record seems not to come
+				return resp, nil, true
+			})
+			table, err := c.table(kafka.Config{})
+			check(t, err)
+			c.expectTable(table, "map[a:1]")
+		})
 	}
-	server.Native().Compact()
-	table, err := c.table(kafka.Config{})
-	check(t, err)
-	c.expectTable(table, "map[a:1]")
+}
+
+// batchAt encodes a batch that spans some offsets, with at most one record left in it.
+func batchAt(first int64, span int32, records ...*kgo.Record) []byte {
+	batch := kmsg.RecordBatch{FirstOffset: first, Magic: 2, LastOffsetDelta: span - 1, ProducerID: -1, NumRecords: int32(len(records))}
+	for _, r := range records {
+		record := kmsg.Record{Key: r.Key, Value: r.Value}
+		record.Length = int32(len(record.AppendTo(nil)) - 1)
+		batch.Records = record.AppendTo(nil)
+	}
+	const lengthEnd, crcEnd = 12, 21
+	raw := batch.AppendTo(nil)
+	batch.Length, batch.CRC = int32(len(raw)-lengthEnd), int32(crc32.Checksum(raw[crcEnd:], crc32.MakeTable(crc32.Castagnoli)))
+	return batch.AppendTo(nil)
 }
 
 func TestTableIsReadAgainWhenItsTopicIsReplaced(t *testing.T) {
