@@ -41,6 +41,8 @@ type group struct {
 	sources []source
 	// born is when the stream of sources was created.
 	born time.Time
+	// notes is the bucket of leases, once the note has been there.
+	notes jetstream.KeyValue
 }
 
 func (g *group) mainName() string {

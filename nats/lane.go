@@ -156,6 +156,7 @@ func (l *lane) receive(f *feed, m *nats.Msg) {
 		Body:     m.Data,
 		Position: driver.Position{Offset: int64(at.stream), Stored: time.Unix(0, at.stored)},
 		Receipt:  driver.Receipt{Seq: int64(at.stream)},
+		Repeated: at.count >= 3,
 	}
 	if l.topic.side() {
 		// A side stream's numbers would be taken for those of the topic's stream.

@@ -253,12 +253,13 @@ func (g *group) missing() error {
 		g.spec.Name, g.spec.Topic)
 }
 
-// tiers creates the queues where delayed messages wait, and expire to exit.
+// tiers creates the queues where delayed messages wait, and expire to exit, and the note's.
 func (g *group) tiers(s *session, exit amqp.Table) {
 	if !g.spec.Create || g.spec.Inspect {
 		return
 	}
 	s.exchange(g.scope.side(), amqp.ExchangeDirect, nil)
+	g.noteQueue(s)
 	// The default strategy drops a message that its target does not take.
 	exit["x-dead-letter-strategy"] = "at-least-once"
 	for _, delay := range g.d.cfg.RetryTiers {

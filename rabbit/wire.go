@@ -167,6 +167,10 @@ func decode(m *amqp.Delivery) driver.Delivery {
 	}
 	add("amqp-user-id", m.UserId)
 	d := driver.Delivery{Headers: headers, Body: m.Body, Position: driver.Position{Offset: -1}}
+	if m.Redelivered {
+		returns, _ := m.Headers["x-delivery-count"].(int64)
+		d.Repeated = returns >= 2
+	}
 	if !private {
 		add("amqp-expiration", m.Expiration)
 		d.Headers = headers

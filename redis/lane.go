@@ -192,7 +192,11 @@ func (l *lane) adopt(ctx context.Context, dst []driver.Delivery, maxBytes int) (
 	}
 	l.orphans = l.orphans[done:]
 	l.reportLost(ctx, int64(len(deleted)), deleted)
-	return l.decode(dst, chunks)
+	dst, err = l.decode(dst, chunks)
+	for i := range dst {
+		dst[i].Repeated = true
+	}
+	return dst, err
 }
 
 func (l *lane) decode(dst []driver.Delivery, chunks []string) (_ []driver.Delivery, err error) {

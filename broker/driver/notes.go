@@ -8,7 +8,7 @@ import "context"
 // The engine reads and rewrites the text when a lane gets its first delivery or
 // a Repeated one, when such a lane ends, and around each suspect's attempt. The
 // last writer wins. After an error the engine goes on unprotected, and says so.
-// A text that nobody has written for a week may be dropped.
+// A text that nobody has written for an hour may be dropped.
 type Notebook interface {
 	// NoteSize is the longest text, in bytes: at least 200.
 	NoteSize() int

@@ -35,6 +35,7 @@ func Attribute(name string, text *string, binary []byte) driver.Header {
 // Delivery decodes the message, and takes over its Attributes.
 func (m Message) Delivery() driver.Delivery {
 	d := driver.Delivery{Headers: m.Attributes, Position: driver.Position{Offset: -1, Ref: m.ID}}
+	d.Repeated = m.number("ApproximateReceiveCount") >= 3
 	text := m.Body
 	// SNS moves attributes into its wrapper, so a message that has any is not one.
 	if len(m.Attributes) == 0 {
