@@ -1,6 +1,7 @@
 package admin
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -24,6 +25,9 @@ type box struct {
 	letters   driver.Letters
 	queue     driver.LetterQueue // the same, unless it is a log
 	removes   bool
+	// back leads to the end of the queue, unless noBack says why not.
+	back   driver.Sender
+	noBack error
 }
 
 // withLetters opens a selection's dead-letter topic for the length of a call.
@@ -47,7 +51,11 @@ func (c *Client) withLetters(ctx context.Context, s *Selection, removes bool, us
 		return errors.Join(ctx.Err(), err)
 	}
 	b := &box{Client: c, selection: s, letters: letters, removes: removes}
-	b.queue, _ = letters.(driver.LetterQueue)
+	if b.queue, _ = letters.(driver.LetterQueue); b.queue != nil {
+		if b.back, err = bounded(ctx, b.queue.Back); err != nil {
+			b.noBack = fmt.Errorf("%w: %w", errPutBack, err)
+		}
+	}
 	err = use(b)
 	return errors.Join(err, regardless(ctx, letters.Close))
 }
@@ -80,6 +88,9 @@ func (b *box) walk(ctx context.Context, w walk) (err error) {
 		if t, err = bounded(ctx, b.beginTurn); err != nil {
 			return err
 		}
+		if b.noBack != nil && !t.over() && (w.take == nil || b.selection.Filter != Filter{}) {
+			return b.noBack // before any letter is taken, since RabbitMQ counts each release against it
+		}
 		defer func() { err = errors.Join(err, regardless(ctx, b.queue.Release)) }()
 	}
 	for size := newBatchSize(); !t.over(); {
@@ -89,7 +100,11 @@ func (b *box) walk(ctx context.Context, w walk) (err error) {
 				return err
 			}
 		}
-		deliveries, err := next(ctx, b.letters, limit, true)
+		reading := ctx
+		if b.queue != nil && ctx.Err() == nil { // a read that is cut short hides or releases letters
+			reading = context.WithoutCancel(ctx)
+		}
+		deliveries, err := next(reading, b.letters, limit, true)
 		if errors.Is(err, io.EOF) {
 			return nil
 		} else if err != nil {
@@ -143,19 +158,21 @@ func (b *box) putBack(ctx context.Context, batch []stored, gone []bool, mark str
 	var records []driver.Record
 	var of []int
 	for i := range batch {
-		if !gone[i] {
-			if r, fits := b.rotation(&batch[i], mark); fits {
-				records, of = append(records, r), append(of, i)
-			}
+		if gone[i] {
+			continue
+		}
+		if b.noBack != nil {
+			return b.noBack
+		}
+		if r, fits := b.rotation(&batch[i], mark); fits {
+			records, of = append(records, r), append(of, i)
 		}
 	}
-	back := b.queue.Back()
-	most := back.Traits().MaxBatch
-	if most == 0 {
-		most = 1024
+	if len(records) == 0 {
+		return nil
 	}
-	for chunk := range slices.Chunk(records, most) {
-		errs := back.Send(ctx, chunk)
+	for chunk := range slices.Chunk(records, cmp.Or(b.back.Traits().MaxBatch, 1024)) {
+		errs := b.back.Send(ctx, chunk)
 		for j := range chunk {
 			if errs == nil || errs[j] == nil {
 				gone[of[j]] = true
@@ -173,7 +190,7 @@ func (b *box) putBack(ctx context.Context, batch []stored, gone []bool, mark str
 // rotation copies a letter for the back of its queue. One with no room for the mark is held instead.
 func (b *box) rotation(l *stored, mark string) (r driver.Record, fits bool) {
 	r = b.layout.ForRotation(l.raw, &l.received, mark)
-	return r, b.queue.Back().Check(&r, 0) == nil
+	return r, b.back.Check(&r, 0) == nil
 }
 
 // A turn knows when a walk has been once round a queue. The zero value, for a log, never ends.

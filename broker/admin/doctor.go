@@ -159,31 +159,6 @@ func (e *exam) run(ctx context.Context, cfg DoctorConfig) (err error) {
 	return ctx.Err()
 }
 
-// subjects lists what the broker has, and what the topology says that it should have.
-func (e *exam) subjects(ctx context.Context, scope Scope) ([]TopicInfo, error) {
-	topics, err := e.list(ctx, scope)
-	if err != nil && !errors.Is(err, broker.ErrNotFound) {
-		return nil, err
-	}
-	for _, declared := range e.cfg.Topology.topics() {
-		var groups []string
-		for _, g := range declared.Groups {
-			if scope.Group == "" || g.Name == scope.Group {
-				groups = append(groups, g.Name)
-			}
-		}
-		if scope.Topic != "" && declared.Name != scope.Topic || scope.Group != "" && groups == nil {
-			continue
-		}
-		if i := slices.IndexFunc(topics, func(t TopicInfo) bool { return t.Name == declared.Name }); i >= 0 {
-			topics[i].Groups = slices.Compact(slices.Sorted(slices.Values(append(groups, topics[i].Groups...))))
-		} else {
-			topics, err = append(topics, TopicInfo{Name: declared.Name, Owner: declared.Owner, Groups: groups}), nil
-		}
-	}
-	return topics, err
-}
-
 func (e *exam) topic(ctx context.Context, t TopicInfo) {
 	s := subject{topic: t.Name, owner: t.Owner}
 	state, err := e.topicState(ctx, t.Name, t.DeadLetters)
@@ -261,7 +236,11 @@ func (e *exam) letters(ctx context.Context, s subject, declared Group, noPrivate
 		return
 	case missing && e.cfg.Parking != nil:
 	case missing:
-		e.find(s, driver.Risk, "dead-letters-missing", "create it, or give the group's dead_letter_topic in a topology: another name, or none",
+		level := driver.Risk
+		if noPrivate { // it may well be another program's
+			level = driver.Notice
+		}
+		e.find(s, level, "dead-letters-missing", "create it, or give the group's dead_letter_topic in a topology: another name, or none",
 			"the dead-letter topic %q does not exist, so unless the group has another policy, a key that fails waits", name)
 		return
 	case !e.examined(s, err):

@@ -61,7 +61,7 @@ func (c *Client) list(ctx context.Context, scope Scope) ([]TopicInfo, error) {
 	found := map[string][]string{scope.Topic: {scope.Group}}
 	if scope.Topic == "" || scope.Group == "" {
 		var err error
-		if found, err = bounded(ctx, c.op.List); errors.Is(err, broker.ErrUnsupported) && c.cfg.Topology != nil {
+		if found, err = c.names(ctx, scope.Topic); errors.Is(err, broker.ErrUnsupported) && c.cfg.Topology != nil {
 			found = c.cfg.Topology.names()
 		} else if err != nil {
 			return nil, err
@@ -83,15 +83,46 @@ func (c *Client) list(ctx context.Context, scope Scope) ([]TopicInfo, error) {
 	case len(topics) > 0 || scope == Scope{}:
 		return topics, nil
 	case scope.Topic != "":
+		found, _ = c.names(ctx, "") // only for the suggestion
 		return nil, driver.Errorf(broker.ErrNotFound, "there is no topic %.200q%s", scope.Topic, suggest(scope.Topic, slices.Sorted(maps.Keys(found))))
 	}
 	return nil, driver.Errorf(broker.ErrNotFound, "no topic has a group %.200q", scope.Group)
 }
 
+func (c *Client) names(ctx context.Context, topic string) (map[string][]string, error) {
+	return bounded(ctx, func(ctx context.Context) (map[string][]string, error) { return c.op.List(ctx, topic) })
+}
+
+// subjects lists what the broker has, and what the topology says that it should have.
+func (c *Client) subjects(ctx context.Context, scope Scope) ([]TopicInfo, error) {
+	topics, err := c.list(ctx, scope)
+	if err != nil && !errors.Is(err, broker.ErrNotFound) {
+		return nil, err
+	}
+	for _, declared := range c.cfg.Topology.topics() {
+		var groups []string
+		for _, g := range declared.Groups {
+			if scope.Group == "" || g.Name == scope.Group {
+				groups = append(groups, g.Name)
+			}
+		}
+		if scope.Topic != "" && declared.Name != scope.Topic || scope.Group != "" && groups == nil {
+			continue
+		}
+		if i := slices.IndexFunc(topics, func(t TopicInfo) bool { return t.Name == declared.Name }); i >= 0 {
+			topics[i].Groups = slices.Compact(slices.Sorted(slices.Values(append(groups, topics[i].Groups...))))
+		} else {
+			topics, err = append(topics, TopicInfo{Name: declared.Name, Owner: declared.Owner, Groups: groups}), nil
+		}
+	}
+	slices.SortFunc(topics, func(a, b TopicInfo) int { return strings.Compare(a.Name, b.Name) })
+	return topics, err
+}
+
 // Lag measures the groups in a scope, in order of topic and group. A group that
 // cannot be measured has unknown figures and a Problem, unless it alone was asked for.
 func (c *Client) Lag(ctx context.Context, scope Scope) ([]Lag, error) {
-	topics, err := c.list(ctx, scope)
+	topics, err := c.subjects(ctx, scope)
 	if err != nil {
 		return nil, failed(err, "measuring lag")
 	}

@@ -65,7 +65,7 @@ func (m *mover) survey(ctx context.Context, b *box) (*order, error) {
 	}})
 	if err != nil {
 		o.close()
-		if progress.Read == 0 && errors.Is(err, errPutBack) && errors.Is(err, broker.ErrRejected) {
+		if m.selection.Filter == (Filter{}) && progress.Read == 0 && errors.Is(err, errPutBack) && errors.Is(err, broker.ErrRejected) {
 			m.cfg.Logger.Warn("ferry: redriving in the queue's own order", "reason", err)
 			return nil, nil
 		}

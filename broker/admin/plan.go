@@ -117,10 +117,6 @@ func (p *planner) plan(ctx context.Context) error {
 		return err
 	}
 	t := p.cfg.Topology
-	listed, err := bounded(ctx, p.op.List)
-	if err != nil && !errors.Is(err, broker.ErrUnsupported) {
-		p.cfg.Logger.Warn("ferry: the plan cannot show unlisted groups", "error", err)
-	}
 	planned := map[string]bool{}
 	for _, topic := range t.Topics {
 		planned[topic.Name] = true
@@ -141,6 +137,10 @@ func (p *planner) plan(ctx context.Context) error {
 			if err := p.group(ctx, topic, t.group(topic.Name, g.Name)); err != nil {
 				return fmt.Errorf("topic %q, group %q: %w", topic.Name, g.Name, err)
 			}
+		}
+		listed, err := p.names(ctx, topic.Name)
+		if err != nil && !errors.Is(err, broker.ErrUnsupported) {
+			p.cfg.Logger.Warn("ferry: the plan cannot show unlisted groups", "topic", topic.Name, "error", err)
 		}
 		for _, name := range slices.Compact(slices.Sorted(slices.Values(listed[topic.Name]))) {
 			if t.group(topic.Name, name).Name == "" && !strings.HasPrefix(name, readerPrefix) {
@@ -164,7 +164,7 @@ func (p *planner) topic(ctx context.Context, t Topic) error {
 			s.Notes = append(s.Notes, "a dead-letter topic takes only replicas and min_in_sync")
 		}
 	}
-	view, honoured, err := p.op.Shaped(want)
+	view, honoured, err := p.op.Shaped(t.Name, want)
 	if err != nil {
 		return err
 	}
@@ -188,8 +188,8 @@ func (p *planner) topic(ctx context.Context, t Topic) error {
 
 func (p *planner) group(ctx context.Context, t Topic, g Group) error {
 	s, want := Step{Action: ActionKeep, Kind: KindGroup, Topic: t.Name, Group: g.Name, Owner: g.Owner}, t.shape()
-	want.Tiers = g.RetryTiers
-	view, honoured, err := p.op.Shaped(want)
+	want.Tiers, want.Partitions = g.RetryTiers, 0 // a group follows its topic, even one that has drifted
+	view, honoured, err := p.op.Shaped(t.Name, want)
 	if err != nil {
 		return err
 	}
@@ -220,7 +220,7 @@ func (p *planner) group(ctx context.Context, t Topic, g Group) error {
 		if state.NoPrivate {
 			s.Action, s.Notes = ActionCreate, append(s.Notes, "it exists, but lacks its way in for retries and redrive")
 		}
-		if g.Unordered && len(missing) > 0 { // an ordered group's retries wait in place
+		if len(missing) > 0 {
 			s.Action, s.Notes = ActionCreate, append(s.Notes, "it exists, but lacks the retry tiers "+tiersText(missing))
 		}
 	}

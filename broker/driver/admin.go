@@ -30,8 +30,8 @@ type Operator interface {
 	Server(ctx context.Context) (ServerState, error)
 
 	// List maps every topic to its groups, by Ferry's names and without the
-	// topics that belong to a group's private way in.
-	List(ctx context.Context) (map[string][]string, error)
+	// topics that belong to a group's private way in. Given a topic, it may leave out the others.
+	List(ctx context.Context, topic string) (map[string][]string, error)
 
 	// Topic describes a topic.
 	Topic(ctx context.Context, spec TopicSpec) (TopicState, error)
@@ -40,9 +40,9 @@ type Operator interface {
 	// Tiers are the delays to look for, where the broker cannot list its own.
 	Group(ctx context.Context, spec GroupSpec, tiers []time.Duration) (GroupState, error)
 
-	// Shaped returns a view of the driver whose Topic and Group create with these
-	// settings, and the part of them that it honours. The view is never closed.
-	Shaped(Shape) (Driver, Shape, error)
+	// Shaped returns a view of the driver whose Topic and Group create a topic with
+	// these settings, and the part of them that it honours. The view is never closed.
+	Shaped(topic string, s Shape) (Driver, Shape, error)
 
 	// Browse reads a topic without a group. Closing leaves nothing in the broker.
 	Browse(ctx context.Context, spec BrowseSpec) (Reader, error)

@@ -38,8 +38,9 @@ type LetterQueue interface {
 	Letters
 	// Count counts the letters. If it is not exact, Next may block letters behind one that is held.
 	Count(ctx context.Context) (n int64, exact bool, err error)
-	// Back writes to the end of the queue, and to nowhere else.
-	Back() Sender
+	// Back opens a way to the end of the queue, and to nowhere else. Where a
+	// release could cost a letter its life, it first finds out whether writing is allowed.
+	Back(ctx context.Context) (Sender, error)
 	// Release gives back the letters that were not removed.
 	Release(ctx context.Context) error
 }

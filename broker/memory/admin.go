@@ -25,7 +25,7 @@ type operator struct {
 
 func (operator) Server(context.Context) (driver.ServerState, error) { return driver.ServerState{}, nil }
 
-func (o operator) List(context.Context) (map[string][]string, error) {
+func (o operator) List(context.Context, string) (map[string][]string, error) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	names := map[string][]string{}
@@ -89,7 +89,7 @@ func (o operator) Group(_ context.Context, spec driver.GroupSpec, _ []time.Durat
 	return state, nil
 }
 
-func (o operator) Shaped(driver.Shape) (driver.Driver, driver.Shape, error) {
+func (o operator) Shaped(string, driver.Shape) (driver.Driver, driver.Shape, error) {
 	return o.d, driver.Shape{}, nil
 }
 

@@ -1,0 +1,323 @@
+package nats
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/url"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/ferry/ferry/broker/driver"
+)
+
+// Operator implements [driver.Operable].
+func (d *Driver) Operator(driver.OperatorConfig) driver.Operator { return operator{d} }
+
+type operator struct{ d *Driver }
+
+func (o operator) Server(context.Context) (driver.ServerState, error) {
+	nc := o.d.conn.nc
+	_, plain := nc.TLSConnectionState()
+	state := driver.ServerState{Encrypted: plain == nil, Nodes: 1}
+	if at, err := url.Parse(nc.ConnectedUrl()); err == nil {
+		state.Addresses = []string{at.Host}
+	}
+	if nc.ConnectedClusterName() != "" {
+		state.Nodes = max(len(nc.Servers()), 2)
+	}
+	return state, nil
+}
+
+func untoken(word string) string { return strings.ReplaceAll(word, "~", ".") }
+
+// listed gathers the answer of one of the client's listings.
+func listed[L interface {
+	Name() <-chan string
+	Err() error
+}](lister L) (names []string, err error) {
+	for name := range lister.Name() {
+		names = append(names, name)
+	}
+	return names, lister.Err()
+}
+
+func (o operator) List(ctx context.Context, only string) (map[string][]string, error) {
+	d := o.d
+	names, err := ask(ctx, d.conn, "STREAM.NAMES", func(ctx context.Context) ([]string, error) { return listed(d.js.StreamNames(ctx)) })
+	if err != nil {
+		return nil, explain("list streams", err)
+	}
+	streams := map[string]string{}
+	for _, stream := range names {
+		if topic, ours := strings.CutPrefix(stream, topicRoot+"_"); ours {
+			streams[untoken(topic)] = stream
+		}
+	}
+	for topic, e := range d.cfg.Existing {
+		streams[topic] = e.Stream
+	}
+	found := map[string][]string{}
+	for topic, stream := range streams {
+		if only != "" && topic != only {
+			continue
+		}
+		consumers, err := ask(ctx, d.conn, "CONSUMER.NAMES."+stream, func(ctx context.Context) ([]string, error) {
+			s, err := d.js.Stream(ctx, stream)
+			if err != nil {
+				return nil, err
+			}
+			return listed(s.ConsumerNames(ctx))
+		})
+		if errors.Is(err, jetstream.ErrStreamNotFound) {
+			continue
+		} else if err != nil {
+			return nil, explain("list the consumers of stream "+stream, err)
+		}
+		found[topic] = nil
+		for _, name := range consumers {
+			ours := !strings.Contains(name, "=") // not a shard or a browser
+			if _, attached := d.cfg.Existing[topic]; attached {
+				name, ours = strings.CutSuffix(strings.TrimPrefix(name, topicRoot+"_"), "@"+token(topic))
+			}
+			if ours {
+				found[topic] = append(found[topic], untoken(name))
+			}
+		}
+	}
+	return found, nil
+}
+
+func (o operator) open(ctx context.Context, name string) (*topic, error) {
+	return o.d.openTopic(ctx, driver.TopicSpec{Name: name}, o.d.cfg.Existing[name])
+}
+
+func (o operator) Topic(ctx context.Context, spec driver.TopicSpec) (state driver.TopicState, err error) {
+	t, err := o.open(ctx, spec.Name)
+	if err != nil {
+		return state, err
+	}
+	cfg := t.info.Config
+	state.Shape = driver.Shape{Partitions: t.shards, Replicas: cfg.Replicas, Retention: cmp.Or(cfg.MaxAge, driver.Forever), MaxLength: cfg.MaxMsgs}
+	fault := func(found bool, check string, level driver.Level, problem, mend string) {
+		if found {
+			state.Faults = append(state.Faults, driver.Fault{Check: check, Level: level, Problem: problem, Mend: mend})
+		}
+	}
+	edit, sized := "nats stream edit "+cfg.Name, cfg.MaxMsgs > 0 || cfg.MaxBytes > 0
+	dropsOld := sized && cfg.Discard == jetstream.DiscardOld || cfg.MaxMsgsPerSubject > 0 && !cfg.DiscardNewPerSubject
+	fault(!spec.DeadLetters && cfg.Retention == jetstream.LimitsPolicy && cfg.MaxAge == 0 && !sized, driver.CheckUnbounded, driver.ProductionRisk,
+		"its stream has no limit of age or size, so it will fill the disk", "run "+edit+" --max-age 7d, and set retention in the topology")
+	fault(dropsOld, driver.CheckDrops, driver.Risk,
+		"when its stream is full it drops the oldest messages, read or not", "run "+edit+" --discard new, with no limit for each subject")
+	fault(spec.DeadLetters && cfg.MaxAge > 0, driver.CheckDrops, driver.Risk,
+		fmt.Sprintf("it deletes dead letters after %v, dealt with or not", cfg.MaxAge), "run "+edit+" --max-age 0")
+	fault(cfg.Storage == jetstream.MemoryStorage, driver.CheckDurability, driver.Risk,
+		"its stream is kept in memory, so a restart of its servers loses it", "make the stream again with file storage")
+	return state, nil
+}
+
+// find returns an existing group's consumers, the main one first.
+func (o operator) find(ctx context.Context, spec driver.GroupSpec) (*topic, []*jetstream.ConsumerInfo, error) {
+	s, err := o.d.settings(spec)
+	if err != nil {
+		return nil, nil, err
+	}
+	t, err := o.d.openTopic(ctx, driver.TopicSpec{Name: spec.Topic}, s.existing)
+	if err != nil {
+		return nil, nil, err
+	}
+	main, err := o.d.consumerInfo(ctx, t.stream(), (&group{spec: spec, settings: s}).mainName())
+	if err != nil {
+		return nil, nil, err
+	}
+	consumers := []*jetstream.ConsumerInfo{main}
+	for i := 0; i < t.shards && main.Config.Metadata[layoutKey] == layoutSharded; i++ {
+		info, err := o.d.consumerInfo(ctx, t.stream(), main.Name+"="+strconv.Itoa(i))
+		if err != nil {
+			return nil, nil, err
+		}
+		consumers = append(consumers, info)
+	}
+	return t, consumers, nil
+}
+
+func (o operator) Group(ctx context.Context, spec driver.GroupSpec, _ []time.Duration) (state driver.GroupState, err error) {
+	t, consumers, err := o.find(ctx, spec)
+	if errors.Is(err, driver.ErrUnsupported) && t == nil && strings.Contains(err.Error(), "pushes") {
+		return driver.GroupState{Backlog: -1, Members: -1, NoPrivate: true}, nil // another program's
+	} else if err != nil {
+		return state, err
+	}
+	main := consumers[0]
+	layout, side := main.Config.Metadata[layoutKey], main.Config.Metadata[sideKey]
+	state.Unorderable, state.NoPrivate = layout == layoutSingle && t.attached == nil, layout == "" || t.attached != nil && side == ""
+	if side != "" {
+		info, err := o.d.consumerInfo(ctx, side, token(spec.Name))
+		if err != nil {
+			return state, err
+		}
+		consumers = append(consumers, info)
+	}
+	pulls, held, dated := 0, 0, true
+	for _, c := range consumers {
+		pulls, held = max(pulls, c.NumWaiting), held+c.NumAckPending
+		state.Faults = append(state.Faults, consumerFaults(c)...)
+		if n := int64(c.NumPending) + int64(c.NumAckPending); n > 0 {
+			at := o.oldest(ctx, c)
+			if state.Backlog, dated = state.Backlog+n, dated && !at.IsZero(); state.Oldest.IsZero() || at.Before(state.Oldest) {
+				state.Oldest = at
+			}
+		}
+	}
+	if !dated {
+		state.Oldest = time.Time{}
+	}
+	// Only an ordered group has a roster. An idle member of another has a pull open, and a busy one holds messages.
+	switch members, listed := o.members(ctx, main); {
+	case members > 0:
+		state.Members, state.Lanes = members, t.shards
+	case pulls == 0 && held > 0 && !listed:
+		state.Members = -1
+	default:
+		state.Members = pulls
+	}
+	return state, nil
+}
+
+func consumerFaults(c *jetstream.ConsumerInfo) (faults []driver.Fault) {
+	if n := c.Config.MaxDeliver; n > 0 {
+		faults = append(faults, driver.Fault{
+			Check: driver.CheckDeliveryLimit, Level: driver.Harm, Mend: fmt.Sprintf("run nats consumer edit %s '%s' --max-deliver=-1", c.Stream, c.Name),
+			Problem: fmt.Sprintf("consumer %s gives a message up after %d deliveries, restarts included, and JetStream has no dead-letter route", c.Name, n),
+		})
+	}
+	if wait := c.Config.AckWait; wait > 0 && wait < time.Second || wait > maxLease {
+		faults = append(faults, driver.Fault{
+			Check: driver.CheckVisibility, Level: driver.Risk, Mend: fmt.Sprintf("run nats consumer edit %s '%s' --wait 10s", c.Stream, c.Name),
+			Problem: fmt.Sprintf("consumer %s has an ack wait of %v: a short one repeats messages at any pause, and a long one hides them after a crash", c.Name, wait),
+		})
+	}
+	return faults
+}
+
+// members counts a group's roster, if it has one. One that nobody has written for a lease has only the dead.
+func (o operator) members(ctx context.Context, main *jetstream.ConsumerInfo) (n int, listed bool) {
+	bucket, err := o.d.leaseBucket(ctx, false)
+	if err != nil {
+		return 0, false
+	}
+	key := digest(main.Stream + "." + main.Name)
+	stored, err := ask(ctx, o.d.conn, leaseBucket+"."+key, func(ctx context.Context) (jetstream.KeyValueEntry, error) { return bucket.Get(ctx, key) })
+	var list roster
+	if err != nil || json.Unmarshal(stored.Value(), &list) != nil {
+		return 0, false
+	}
+	for _, e := range list.Members {
+		if main.TimeStamp.Sub(stored.Created()) < e.Lease {
+			n++
+		}
+	}
+	return n, true
+}
+
+// oldest returns when a consumer's first unacknowledged message was stored, or zero.
+func (o operator) oldest(ctx context.Context, c *jetstream.ConsumerInfo) (oldest time.Time) {
+	from := max(c.AckFloor.Stream+1, c.Config.OptStartSeq)
+	if c.NumAckPending == 0 {
+		from = max(from, c.Delivered.Stream+1)
+	}
+	filters := c.Config.FilterSubjects
+	if len(filters) == 0 {
+		filters = []string{cmp.Or(c.Config.FilterSubject, ">")}
+	}
+	_, err := ask(ctx, o.d.conn, "STREAM.MSG.GET."+c.Stream, func(ctx context.Context) (any, error) {
+		stream, err := o.d.js.Stream(ctx, c.Stream)
+		for i := 0; i < len(filters) && err == nil; i++ {
+			var m *jetstream.RawStreamMsg
+			if m, err = stream.GetMsg(ctx, from, jetstream.WithGetMsgSubject(filters[i])); errors.Is(err, jetstream.ErrMsgNotFound) {
+				err = nil
+			} else if err == nil && (oldest.IsZero() || m.Time.Before(oldest)) {
+				oldest = m.Time
+			}
+		}
+		return nil, err
+	})
+	if start := c.Config.OptStartTime; err != nil || start != nil && oldest.Before(*start) {
+		return time.Time{}
+	}
+	return oldest
+}
+
+func (o operator) Shaped(_ string, s driver.Shape) (driver.Driver, driver.Shape, error) {
+	cfg := o.d.cfg
+	t := &cfg.Streams
+	t.Shards, t.Replicas, t.MaxMessages = cmp.Or(s.Partitions, t.Shards), cmp.Or(s.Replicas, t.Replicas), cmp.Or(s.MaxLength, t.MaxMessages)
+	if t.MaxAge = cmp.Or(s.Retention, t.MaxAge); t.MaxAge == driver.Forever {
+		t.MaxAge = 0
+	}
+	cfg, err := cfg.withDefaults()
+	s.MinInSync, s.Tiers = 0, nil
+	return &Driver{cfg: cfg, conn: o.d.conn, js: o.d.js}, s, err
+}
+
+func needHistory(t *topic) error {
+	if t.info.Config.Retention != jetstream.LimitsPolicy {
+		return driver.Errorf(driver.ErrUnsupported, "nats: stream %s removes finished messages, so it keeps no history; use policy=limits", t.stream())
+	}
+	return nil
+}
+
+// Seek makes each consumer again, since a reset cannot go back beyond its start.
+func (o operator) Seek(ctx context.Context, spec driver.GroupSpec, to driver.Target) error {
+	t, consumers, err := o.find(ctx, spec)
+	if err == nil {
+		err = needHistory(t)
+	}
+	if err != nil {
+		return err
+	}
+	start, state := startAt(t, to.Start), t.info.State
+	if p := to.Position; p != nil {
+		if p.Partition != 0 || p.Offset < int64(max(state.FirstSeq, 1)) || p.Offset > int64(state.LastSeq)+1 {
+			return driver.Errorf(driver.ErrNotFound, "nats: a position in stream %s is partition 0 and a sequence from %d to %d", t.stream(), max(state.FirstSeq, 1), state.LastSeq+1)
+		}
+		start = jetstream.ConsumerConfig{DeliverPolicy: jetstream.DeliverByStartSequencePolicy, OptStartSeq: uint64(p.Offset)}
+	}
+	for _, c := range consumers {
+		cfg := c.Config
+		copyStart(&cfg, start)
+		if err := o.deleteConsumer(ctx, t.stream(), c.Name); err != nil {
+			return err
+		}
+		if _, err := o.d.createConsumer(ctx, t.stream(), cfg); err != nil {
+			return fmt.Errorf("%w; the group lacks that consumer until it subscribes, so do that and move it again", err)
+		}
+	}
+	return nil
+}
+
+func startAt(t *topic, start driver.Start) jetstream.ConsumerConfig {
+	switch {
+	case start.Latest:
+		return jetstream.ConsumerConfig{DeliverPolicy: jetstream.DeliverByStartSequencePolicy, OptStartSeq: t.info.State.LastSeq + 1}
+	case !start.Time.IsZero():
+		return jetstream.ConsumerConfig{DeliverPolicy: jetstream.DeliverByStartTimePolicy, OptStartTime: &start.Time}
+	}
+	return jetstream.ConsumerConfig{}
+}
+
+func (o operator) deleteConsumer(ctx context.Context, stream, name string) error {
+	_, err := ask(ctx, o.d.conn, "CONSUMER.DELETE."+stream+"."+name, func(ctx context.Context) (any, error) {
+		return nil, o.d.js.DeleteConsumer(ctx, stream, name)
+	})
+	if err != nil && !errors.Is(err, jetstream.ErrConsumerNotFound) {
+		return explain(fmt.Sprintf("delete consumer %s on stream %s", name, stream), err)
+	}
+	return nil
+}

@@ -1,0 +1,261 @@
+package pulsar
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/ferry/ferry/broker/driver"
+)
+
+// Operator implements [driver.Operable].
+func (d *Driver) Operator(driver.OperatorConfig) driver.Operator { return operator{d} }
+
+type operator struct{ d *Driver }
+
+func (o operator) needAdmin(what string) error {
+	if o.d.admin == nil {
+		return driver.Errorf(driver.ErrUnsupported, "pulsar: %s "+needsAdmin, what)
+	}
+	return nil
+}
+
+func (o operator) get(ctx context.Context, topic, below string, reply any) error {
+	return o.d.admin.call(ctx, http.MethodGet, topic, below, "", reply)
+}
+
+func (o operator) Server(context.Context) (driver.ServerState, error) {
+	cfg := o.d.cfg // a client of the user's does not say how it connects
+	return driver.ServerState{Addresses: cfg.Hosts, Encrypted: cfg.TLS != nil || cfg.Client != nil}, nil
+}
+
+func unescape(name string) string {
+	return strings.ReplaceAll(strings.TrimPrefix(name, "="), "-partition=", "-partition")
+}
+
+func (o operator) List(ctx context.Context, only string) (map[string][]string, error) {
+	if err := o.needAdmin("listings"); err != nil {
+		return nil, err
+	}
+	namespace := "persistent://" + o.d.cfg.Namespace + "/"
+	names := map[string]bool{only: true}
+	if only == "" {
+		var all []string
+		if err := o.get(ctx, namespace, "", &all); err != nil {
+			return nil, err
+		}
+		clear(names)
+		for _, full := range all {
+			if local, _, _ := strings.Cut(strings.TrimPrefix(full, namespace), partitionInfix); !strings.Contains(local, ":") && !strings.HasPrefix(local, "__") {
+				names[unescape(local)] = true
+			}
+		}
+		for name := range o.d.cfg.Topics {
+			names[name] = true
+		}
+	}
+	found := map[string][]string{}
+	for name := range names {
+		var subscriptions []string
+		if err := o.get(ctx, o.d.topicName(name), "/subscriptions", &subscriptions); errors.Is(err, driver.ErrNotFound) {
+			continue
+		} else if err != nil {
+			return nil, err
+		}
+		found[name] = nil
+		for _, s := range subscriptions {
+			if !strings.Contains(s, privateSuffix) && !strings.HasPrefix(s, "__") {
+				found[name] = append(found[name], unescape(s))
+			}
+		}
+	}
+	return found, nil
+}
+
+func (o operator) Topic(ctx context.Context, spec driver.TopicSpec) (state driver.TopicState, err error) {
+	name := o.d.topicName(spec.Name)
+	partitions, err := o.d.prepare(ctx, topic{name: name})
+	if state.Partitions = len(partitions); err != nil || o.d.admin == nil {
+		return state, err
+	}
+	fault := func(found bool, check string, level driver.Level, problem, mend string) {
+		if found {
+			state.Faults = append(state.Faults, driver.Fault{Check: check, Level: level, Problem: problem, Mend: mend})
+		}
+	}
+	var (
+		quorums   struct{ BookkeeperWriteQuorum, BookkeeperAckQuorum int }
+		retention struct{ RetentionTimeInMinutes, RetentionSizeInMB int64 }
+		ttl       int64
+		quotas    map[string]struct {
+			LimitSize, LimitTime int64
+			Policy               string
+		}
+	)
+	const applied = "?applied=true"
+	err = cmp.Or(o.get(ctx, name, "/persistence"+applied, &quorums), o.get(ctx, name, "/retention"+applied, &retention),
+		o.get(ctx, name, "/messageTTL"+applied, &ttl), o.get(ctx, name, "/backlogQuotaMap"+applied, &quotas))
+	if err != nil {
+		fault(true, driver.CheckSkipped, driver.Notice, "its policies could not be read: "+err.Error(), "use a role that administers the tenant")
+		return state, nil
+	}
+	state.Replicas, state.MinInSync = quorums.BookkeeperWriteQuorum, quorums.BookkeeperAckQuorum
+	if state.Retention = time.Duration(retention.RetentionTimeInMinutes) * time.Minute; state.Retention < 0 || retention.RetentionTimeInMinutes >= minutes(driver.Forever) {
+		state.Retention = driver.Forever
+	}
+	fault(!spec.DeadLetters && state.Retention == driver.Forever && retention.RetentionSizeInMB < 0, driver.CheckUnbounded, driver.ProductionRisk,
+		"it keeps every message for ever, so it will fill the bookies", "run pulsar-admin topicPolicies set-retention on "+name)
+	fault(ttl > 0, driver.CheckDrops, driver.Risk,
+		fmt.Sprintf("its message TTL drops what has waited for %v, with no dead letter", time.Duration(ttl)*time.Second),
+		"run pulsar-admin topicPolicies set-message-ttl -t 0 "+name)
+	for _, q := range quotas {
+		fault(q.Policy == "consumer_backlog_eviction" && max(q.LimitSize, q.LimitTime) > 0, driver.CheckDrops, driver.Risk,
+			"its backlog quota evicts unfinished messages", "give the quota on "+name+" the policy producer_exception")
+	}
+	return state, nil
+}
+
+// cursorStats is what a partition says of one subscription.
+type cursorStats struct {
+	Type                            string
+	MsgBacklog                      int64
+	EarliestMsgPublishTimeInBacklog int64
+	Consumers                       []struct{ ConsumerName string }
+}
+
+// measure adds a subscription's backlog to a state, and returns its figures on the last partition.
+func (o operator) measure(ctx context.Context, name, subscription string, state *driver.GroupState) (last cursorStats, err error) {
+	partitions, err := o.d.prepare(ctx, topic{name: name})
+	for _, partition := range partitions {
+		var stats struct{ Subscriptions map[string]cursorStats }
+		if err := o.get(ctx, partition, "/stats?getPreciseBacklog=true&getEarliestTimeInBacklog=true&excludePublishers=true", &stats); err != nil {
+			return last, err
+		}
+		var found bool
+		if last, found = stats.Subscriptions[subscription]; !found {
+			return last, driver.Errorf(driver.ErrNotFound, "pulsar: topic %s has no subscription %q", partition, subscription)
+		}
+		if last.MsgBacklog == 0 {
+			continue
+		}
+		n, err := o.d.admin.backlog(ctx, partition, subscription)
+		if err != nil {
+			return last, err
+		}
+		if n < 0 { // too long to scan, so a batch counts as one
+			n, state.Estimate = last.MsgBacklog, true
+		}
+		at := time.UnixMilli(last.EarliestMsgPublishTimeInBacklog)
+		if state.Backlog += n; at.UnixMilli() > 0 && (state.Oldest.IsZero() || at.Before(state.Oldest)) {
+			state.Oldest = at
+		}
+	}
+	return last, err
+}
+
+func (o operator) Group(ctx context.Context, spec driver.GroupSpec, _ []time.Duration) (state driver.GroupState, err error) {
+	spec.Unordered = true // which admits every type of subscription
+	s, err := o.d.settingsOf(spec)
+	if err = cmp.Or(o.needAdmin("the details of groups"), err); err != nil {
+		return state, err
+	}
+	main, err := o.measure(ctx, s.topic, s.subscription, &state)
+	if err != nil {
+		return state, err
+	}
+	for _, c := range main.Consumers {
+		if c.ConsumerName != briefConsumer {
+			state.Members++
+		}
+	}
+	private := o.d.privateFeed(spec)
+	if _, err = o.measure(ctx, private.topic.name, private.subscription, &state); errors.Is(err, driver.ErrNotFound) {
+		state.NoPrivate, err = true, nil
+	}
+	return state, err
+}
+
+// shaped creates a topic with other settings than the driver's.
+type shaped struct {
+	*Driver
+	settings Config
+}
+
+func (o operator) Shaped(_ string, s driver.Shape) (driver.Driver, driver.Shape, error) {
+	cfg := o.d.cfg
+	cfg.Partitions, cfg.Replicas, cfg.Retention = cmp.Or(s.Partitions, cfg.Partitions), cmp.Or(s.Replicas, cfg.Replicas), cmp.Or(s.Retention, cfg.Retention)
+	honoured := driver.Shape{Partitions: s.Partitions, Replicas: s.Replicas, Retention: s.Retention}
+	if s.Retention > 0 && s.Retention != driver.Forever {
+		honoured.Retention = time.Duration(minutes(s.Retention)) * time.Minute
+	}
+	return shaped{o.d, cfg}, honoured, o.needAdmin("plans")
+}
+
+func (s shaped) Topic(ctx context.Context, spec driver.TopicSpec) (driver.Sender, error) {
+	t := topic{name: s.topicName(spec.Name)}
+	if spec.DeadLetters {
+		t.role = forDeadLetters
+	}
+	if err := s.admin.create(ctx, t, s.settings); err != nil {
+		return nil, err
+	}
+	return s.Driver.Topic(ctx, spec)
+}
+
+func (s shaped) Group(ctx context.Context, spec driver.GroupSpec) (driver.Group, error) {
+	if err := s.admin.create(ctx, s.privateFeed(spec).topic, s.settings); err != nil {
+		return nil, err
+	}
+	return s.Driver.Group(ctx, spec)
+}
+
+func (o operator) Seek(ctx context.Context, spec driver.GroupSpec, to driver.Target) error {
+	spec.Unordered = true
+	s, err := o.d.settingsOf(spec)
+	if err = cmp.Or(o.needAdmin("moves"), err); err != nil {
+		return err
+	}
+	partitions, err := o.d.prepare(ctx, topic{name: s.topic})
+	if err != nil {
+		return err
+	}
+	below, body := "/resetcursor/"+strconv.FormatInt(max(to.Time.UnixMilli(), 1), 10), ""
+	if to.Latest {
+		below = "/skip_all"
+	}
+	if p := to.Position; p != nil {
+		var ledger, entry uint64
+		batch := -1
+		if n, _ := fmt.Sscanf(p.Ref, "%d:%d:%d:%d", &ledger, &entry, new(int), &batch); n < 2 || p.Partition < 0 || p.Partition >= len(partitions) {
+			return driver.Errorf(driver.ErrNotFound, "pulsar: a position in topic %s is a partition from 0 to %d and a message ID such as 12:345", s.topic, len(partitions)-1)
+		}
+		if batch == 0 { // the whole entry, which may not be a batch at all
+			batch = -1
+		}
+		partitions, below = partitions[p.Partition:p.Partition+1], "/resetcursor"
+		body = fmt.Sprintf(`{"ledgerId":%d,"entryId":%d,"batchIndex":%d}`, ledger, entry, batch)
+	}
+	return each(len(partitions), func(i int) error {
+		return o.d.admin.call(ctx, http.MethodPost, partitions[i], subscriptionPath(s.subscription)+below, body, nil)
+	})
+}
+
+func (o operator) CountLetters(ctx context.Context, spec driver.LetterSpec) (int64, error) {
+	name := o.d.topicName(spec.Topic)
+	if _, err := o.d.prepare(ctx, topic{name: name}); err != nil || o.d.admin == nil {
+		return -1, err
+	}
+	// Until the letters have had a reader, the subscription that keeps them has them all.
+	for _, subscription := range []string{escape(spec.Reader), keeperSubscription} {
+		var state driver.GroupState
+		if _, err := o.measure(ctx, name, subscription, &state); !errors.Is(err, driver.ErrNotFound) {
+			return state.Backlog, err
+		}
+	}
+	return -1, nil
+}

@@ -1,0 +1,279 @@
+package rabbit
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/ferry/ferry/broker/driver"
+)
+
+// Operator implements [driver.Operable].
+func (d *Driver) Operator(cfg driver.OperatorConfig) driver.Operator {
+	return operator{d, management{d, cfg.ManagementURL}}
+}
+
+type operator struct {
+	d   *Driver
+	api management
+}
+
+const needsManagement = "give the management API's URL, such as http://host:15672"
+
+func (o operator) Server(ctx context.Context) (state driver.ServerState, err error) {
+	c, err := o.d.control.get(ctx)
+	if err != nil {
+		return state, err
+	}
+	state.Addresses, state.Encrypted = o.d.cfg.Hosts, o.d.cfg.TLS != nil || c.ConnectionState().HandshakeComplete
+	if o.d.cfg.Dial != nil || o.d.cfg.Connection != nil {
+		state.Addresses = []string{c.RemoteAddr().String()}
+	}
+	if o.api.url == "" {
+		state.Faults = []driver.Fault{{
+			Check: driver.CheckSkipped, Level: driver.Notice, Mend: needsManagement,
+			Problem: "AMQP does not show queues' types, limits, policies or replicas, so they were not checked",
+		}}
+	}
+	var nodes []struct{ Name string }
+	if o.api.get(ctx, &nodes, "columns=name", "nodes") == nil { // it takes the monitoring tag
+		state.Nodes = len(nodes)
+	}
+	return state, nil
+}
+
+func (o operator) List(ctx context.Context, _ string) (map[string][]string, error) {
+	var exchanges []struct {
+		Name     string
+		Internal bool
+	}
+	if err := o.api.get(ctx, &exchanges, "columns=name,internal&disable_stats=true", "exchanges", o.d.cfg.VHost); err != nil {
+		return nil, err
+	}
+	found := map[string][]string{}
+	for _, e := range exchanges {
+		if name := strings.TrimPrefix(e.Name, namePrefix); !e.Internal && name != "" && !strings.Contains(name, ":") && plainName(name) == e.Name {
+			found[name] = nil
+		}
+	}
+	for name, t := range o.d.cfg.Topics {
+		delete(found, t.Exchange)
+		found[name] = nil
+	}
+	for _, e := range exchanges {
+		parts := strings.Split(e.Name, ":")
+		if len(parts) == 4 && groupScope(parts[1], parts[2], source{}).in() == e.Name {
+			if groups, exists := found[parts[1]]; exists {
+				found[parts[1]] = append(groups, parts[2])
+			}
+		}
+	}
+	return found, nil
+}
+
+func (o operator) Topic(ctx context.Context, spec driver.TopicSpec) (driver.TopicState, error) {
+	t, shards := o.d.cfg.topic(spec.Name), 0
+	err := o.d.topology(ctx, func(s *session) {
+		if spec.DeadLetters {
+			t.Queue = cmp.Or(t.Queue, plainName(spec.Name))
+		}
+		if t.Queue != "" {
+			s.needQueue(t.Queue)
+			return
+		}
+		s.topic(spec.Name, false)
+		shards = s.shards(spec.Name, false)
+	})
+	if err != nil {
+		return driver.TopicState{}, err
+	}
+	state := driver.TopicState{Shape: driver.Shape{Partitions: shards}}
+	if o.api.url == "" {
+		return state, nil
+	}
+	// Ferry's groups are bound through exchanges of their own, so these queues are the topic's or other programs'.
+	queues := []string{t.Queue}
+	if t.Queue == "" {
+		if queues, err = o.api.boundQueues(ctx, t.Exchange); err != nil {
+			return state, err
+		}
+	}
+	for _, name := range queues {
+		q, err := o.api.queue(ctx, name)
+		if err != nil {
+			return state, err
+		}
+		state.Faults = append(state.Faults, q.faults(spec.DeadLetters)...)
+		if name == t.Queue || name == topicScope(spec.Name).stream() {
+			state.Replicas, state.Retention = len(q.Members), q.retention()
+		}
+	}
+	return state, nil
+}
+
+// census is what AMQP can tell of a group.
+type census struct {
+	queues  []string
+	stream  string
+	sharded bool
+	tiers   []time.Duration
+	ready   int64
+	members int
+}
+
+// slowCount is how long the broker waits for a quorum queue's counts before it answers with zeros.
+const slowCount = 250 * time.Millisecond
+
+// counted is inspect for the sake of the counts, and fails if the broker makes them up.
+func (s *session) counted(name string) (q amqp.Queue, exists bool) {
+	for range 20 {
+		began := time.Now()
+		if q, exists = s.inspect(name); !exists || q.Messages+q.Consumers > 0 || time.Since(began) < slowCount {
+			return q, exists
+		}
+	}
+	s.fail(unavailable("the queue %q does not answer; it may have lost its leader", name))
+	return q, exists
+}
+
+func (o operator) census(ctx context.Context, spec driver.GroupSpec, tiers []time.Duration) (*group, census, error) {
+	g, err := o.d.newGroup(spec)
+	if err != nil {
+		return nil, census{}, err
+	}
+	if len(tiers) == 0 {
+		tiers = o.d.cfg.RetryTiers
+	}
+	var c census
+	err = o.d.topology(ctx, func(s *session) {
+		switch from := g.opts.source; {
+		case from.name != "" && !from.stream:
+			c.queues = []string{from.name}
+		case s.hasQueue(g.scope.shard(0)):
+			for i := range s.shards(spec.Topic, false) {
+				c.queues, c.sharded = append(c.queues, g.scope.shard(i)), true
+			}
+		default:
+			if c.queues = []string{g.scope.unordered()}; s.hasQueue(g.scope.cursor()) {
+				c.stream = cmp.Or(from.name, s.streamOf(spec.Topic))
+			}
+		}
+		for _, name := range c.queues {
+			q, exists := s.counted(name)
+			if c.ready, c.members = c.ready+int64(q.Messages), q.Consumers; !exists {
+				s.fail(g.missing())
+			}
+		}
+		if c.sharded {
+			roster, _ := s.counted(g.scope.roster())
+			c.members = roster.Consumers
+		}
+		for _, delay := range tiers {
+			if q, exists := s.counted(g.scope.tier(delay)); exists {
+				c.ready, c.tiers = c.ready+int64(q.Messages), append(c.tiers, delay)
+			}
+		}
+	})
+	if err != nil {
+		return nil, census{}, err
+	}
+	return g, c, nil
+}
+
+func (o operator) Group(ctx context.Context, spec driver.GroupSpec, tiers []time.Duration) (state driver.GroupState, err error) {
+	g, c, err := o.census(ctx, spec, tiers)
+	if err != nil {
+		return state, err
+	}
+	// AMQP does not count what members hold, and the management API's count is seconds old.
+	state = driver.GroupState{Backlog: c.ready, Members: c.members, Estimate: c.members > 0}
+	state.Tiers, state.Unorderable = c.tiers, !c.sharded && c.stream == "" && g.opts.source.name == ""
+	if c.sharded || c.stream != "" {
+		state.Lanes = len(c.queues)
+	}
+	if c.stream != "" || c.members > 0 && c.ready == 0 && o.api.url == "" {
+		state.Backlog = -1
+	}
+	if o.api.url == "" {
+		return state, nil
+	}
+	queues, err := o.api.queues(ctx, cmp.Or(g.opts.source.name, string(g.scope)))
+	for _, q := range queues {
+		if !slices.Contains(c.queues, q.Name) {
+			continue
+		}
+		if c.members > 0 && state.Backlog >= 0 {
+			state.Backlog += q.Unacknowledged
+		}
+		if q.Name == c.queues[0] { // its shards were made alike, and one finding is enough
+			state.Replicas, state.MaxLength, state.Faults = len(q.Members), q.limit("max-length"), q.faults(false)
+			if c.stream != "" { // it holds only retries
+				state.Faults = slices.DeleteFunc(state.Faults, func(f driver.Fault) bool { return f.Check == driver.CheckUnbounded })
+			}
+		}
+	}
+	return state, err
+}
+
+func (o operator) Shaped(topic string, s driver.Shape) (driver.Driver, driver.Shape, error) {
+	cfg := o.d.cfg
+	cfg.Shards, cfg.Replicas, cfg.MaxLength = s.Partitions, cmp.Or(s.Replicas, cfg.Replicas), cmp.Or(int(s.MaxLength), cfg.MaxLength)
+	cfg.Shards = cmp.Or(cfg.Shards, o.d.cfg.Shards)
+	if len(s.Tiers) > 0 {
+		cfg.RetryTiers = s.Tiers
+	}
+	if s.MinInSync, s.Tiers = 0, cfg.RetryTiers; !cfg.topic(topic).Stream {
+		s.Retention = 0
+	}
+	if cfg.Retention = cmp.Or(s.Retention, cfg.Retention); cfg.Retention == driver.Forever {
+		cfg.Retention = 0
+	}
+	if err := cfg.check(); err != nil {
+		return nil, s, fmt.Errorf("rabbit: %w", err)
+	}
+	view := &Driver{cfg: cfg, control: o.d.control, publishing: o.d.publishing}
+	view.frameMax.Store(o.d.frameMax.Load())
+	view.bodyMax.Store(o.d.bodyMax.Load())
+	return view, s, nil
+}
+
+func errNoHistory(topic string) error {
+	return unsupported("a RabbitMQ queue keeps no history, so nothing can be replayed or read from the past; for that, make the topic a stream (streams=%s)", topic)
+}
+
+// Seek stores a cursor and then drops the older ones. Cursors merge, so if it stops between the two the group loses nothing.
+func (o operator) Seek(ctx context.Context, spec driver.GroupSpec, to driver.Target) error {
+	g, c, err := o.census(ctx, spec, nil)
+	if err != nil {
+		return err
+	}
+	if c.stream == "" {
+		return errNoHistory(spec.Topic)
+	}
+	return o.d.topology(ctx, func(s *session) {
+		next := cursor{Since: max(to.Time.Unix(), 0)}
+		if p := to.Position; p != nil || to.Latest {
+			if next.Next = s.endOf(c.stream); p != nil {
+				if p.Partition != 0 || p.Offset < 0 || p.Offset > next.Next {
+					s.fail(notFound("a position in the stream %q is partition 0 and an offset from 0 to %d", c.stream, next.Next))
+				}
+				next.Next = p.Offset
+			}
+		}
+		older, _ := s.counted(g.scope.cursor())
+		if s.err == nil {
+			s.fail(g.save(ctx, next))
+		}
+		for range older.Messages {
+			s.try(func(ch *amqp.Channel) error {
+				_, _, err := ch.Get(g.scope.cursor(), true)
+				return err
+			})
+		}
+	})
+}

@@ -1,0 +1,241 @@
+package sqs
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/aws/aws-sdk-go-v2/aws"
+	"github.com/aws/aws-sdk-go-v2/service/sns"
+	"github.com/aws/aws-sdk-go-v2/service/sqs"
+	"github.com/aws/aws-sdk-go-v2/service/sqs/types"
+
+	"github.com/ferry/ferry/broker/driver"
+)
+
+const (
+	// tailPrefix starts the name of a tail's queue. No topic maps to such a name.
+	tailPrefix = "ferry1-tail___"
+	// readerTag, on a dead-letter queue, is its reader's name and when that one's turn runs out, in Unix seconds.
+	readerTag = "ferry-reader"
+)
+
+// A taker receives from one queue for an operator.
+type taker struct {
+	d    *Driver
+	q    *queue
+	held map[string]string // receipt handles, by message ID
+}
+
+// take waits a second for messages, and holds them for a lease.
+func (t *taker) take(ctx context.Context, limit int) ([]driver.Delivery, error) {
+	out, err := t.d.sqs.ReceiveMessage(ctx, &sqs.ReceiveMessageInput{
+		QueueUrl: &t.q.url, MaxNumberOfMessages: int32(min(limit, maxBatch)), WaitTimeSeconds: 1, VisibilityTimeout: seconds(t.d.cfg.Lease),
+		MessageAttributeNames: []string{"All"}, MessageSystemAttributeNames: []types.MessageSystemAttributeName{types.MessageSystemAttributeNameAll},
+	})
+	if err != nil {
+		return nil, setupError("sqs: receiving from queue "+t.q.name(), err)
+	}
+	batch := make([]driver.Delivery, len(out.Messages))
+	for i := range out.Messages {
+		m := message(&out.Messages[i])
+		batch[i], t.held[m.ID] = m.Delivery(), aws.ToString(out.Messages[i].ReceiptHandle)
+		batch[i].Receipt.Token = m.ID
+	}
+	return batch, nil
+}
+
+func (t *taker) Remove(ctx context.Context, taken []driver.Delivery) error {
+	for chunk := range slices.Chunk(taken, maxBatch) {
+		in := &sqs.DeleteMessageBatchInput{QueueUrl: &t.q.url}
+		for i, d := range chunk {
+			in.Entries = append(in.Entries, types.DeleteMessageBatchRequestEntry{Id: entryID(i), ReceiptHandle: aws.String(t.held[d.Receipt.Token])})
+			delete(t.held, d.Receipt.Token)
+		}
+		out, err := t.d.sqs.DeleteMessageBatch(ctx, in)
+		if err == nil && len(out.Failed) > 0 {
+			err = entryError(out.Failed[0].Code, out.Failed[0].Message, out.Failed[0].SenderFault)
+		}
+		if err != nil {
+			return setupError("sqs: deleting from queue "+t.q.name(), err)
+		}
+	}
+	return nil
+}
+
+// Release passes over an entry that fails, whose lease has ended anyway.
+func (t *taker) Release(ctx context.Context) error {
+	defer clear(t.held)
+	for chunk := range slices.Chunk(slices.Collect(maps.Values(t.held)), maxBatch) {
+		in := &sqs.ChangeMessageVisibilityBatchInput{QueueUrl: &t.q.url}
+		for i := range chunk {
+			in.Entries = append(in.Entries, types.ChangeMessageVisibilityBatchRequestEntry{Id: entryID(i), ReceiptHandle: &chunk[i]})
+		}
+		if _, err := t.d.sqs.ChangeMessageVisibilityBatch(ctx, in); err != nil {
+			return setupError(fmt.Sprintf("sqs: releasing messages of queue %s, which stay hidden for %v", t.q.name(), t.d.cfg.Lease), err)
+		}
+	}
+	return nil
+}
+
+// A tail is a queue of its own, subscribed to the topic.
+type tail struct {
+	taker
+	subscription *string
+}
+
+func (o operator) Browse(ctx context.Context, spec driver.BrowseSpec) (driver.Reader, error) {
+	if !spec.Start.Latest {
+		return nil, errNoHistory
+	}
+	d := o.d
+	from, q, err := d.resolve(ctx, driver.TopicSpec{Name: spec.Topic})
+	if err != nil {
+		return nil, prefixed(err)
+	}
+	if from == nil {
+		return nil, driver.Errorf(driver.ErrUnsupported,
+			"sqs: topic %q is the queue %s, which cannot be watched without hiding messages from its reader: only an SNS topic can be tailed", spec.Topic, q.name())
+	}
+	name := tailPrefix + rand.Text() + (&Config{Standard: !from.fifo()}).suffix()
+	t := &tail{taker: taker{d: d, held: map[string]string{}}}
+	// A request that is cut short could leave behind what it made.
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 30*time.Second)
+	defer cancel()
+	if t.q, err = d.createQueue(ctx, name, 5*time.Minute, fedBy(from, name)); err != nil {
+		return nil, prefixed(err)
+	}
+	out, err := d.sns.Subscribe(ctx, &sns.SubscribeInput{
+		TopicArn: &from.arn, Protocol: aws.String("sqs"), Endpoint: aws.String(t.q.arn()),
+		Attributes: map[string]string{"RawMessageDelivery": "true"}, ReturnSubscriptionArn: true,
+	})
+	if err != nil {
+		return nil, errors.Join(setupError("sqs: subscribing a tail to "+from.arn, err), t.Close(ctx))
+	}
+	t.subscription = out.SubscriptionArn
+	return t, nil
+}
+
+func (t *tail) Next(ctx context.Context, limit int) (batch []driver.Delivery, err error) {
+	for len(batch) == 0 && err == nil {
+		batch, err = t.take(ctx, limit)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return batch, t.Remove(ctx, batch)
+}
+
+func (t *tail) Close(ctx context.Context) (err error) {
+	if t.subscription != nil {
+		_, err = t.d.sns.Unsubscribe(ctx, &sns.UnsubscribeInput{SubscriptionArn: t.subscription})
+	}
+	_, deleteErr := t.d.sqs.DeleteQueue(ctx, &sqs.DeleteQueueInput{QueueUrl: &t.q.url})
+	if err = cmp.Or(err, deleteErr); err != nil {
+		return setupError("sqs: removing the tail's queue "+t.q.name()+" and its subscription, which must now be done by hand", err)
+	}
+	return nil
+}
+
+// letterQueue takes turns with other readers by a tag. SQS has no compare-and-swap,
+// so two that begin together can both go ahead; they then miss letters, but lose none.
+type letterQueue struct {
+	taker
+	name    string    // empty for a role that may not tag
+	renewed time.Time // the tag
+}
+
+func (o operator) letterQueue(ctx context.Context, topic string) (*queue, error) {
+	t, q, err := o.d.resolve(ctx, driver.TopicSpec{Name: topic, DeadLetters: true})
+	if err == nil && t != nil {
+		q, err = o.d.findQueue(ctx, o.d.cfg.queueName(topic))
+	}
+	return q, prefixed(err)
+}
+
+func (o operator) CountLetters(ctx context.Context, spec driver.LetterSpec) (int64, error) {
+	q, err := o.letterQueue(ctx, spec.Topic)
+	if err != nil {
+		return -1, err
+	}
+	return q.depth(), nil
+}
+
+func (o operator) OpenLetters(ctx context.Context, spec driver.LetterSpec) (driver.Letters, error) {
+	q, err := o.letterQueue(ctx, spec.Topic)
+	if err != nil {
+		return nil, err
+	}
+	l := &letterQueue{taker: taker{o.d, q, map[string]string{}}, name: rand.Text()}
+	if err := l.claim(ctx); err != nil {
+		return nil, err
+	}
+	if err := l.checkTurn(ctx); err != nil {
+		return nil, err
+	}
+	return l, nil
+}
+
+func (l *letterQueue) checkTurn(ctx context.Context) error {
+	tags, err := l.d.tags(ctx, l.q)
+	name, text, _ := strings.Cut(tags[readerTag], " ")
+	if until, _ := strconv.ParseInt(text, 10, 64); name != l.name && time.Now().Unix() < until {
+		return driver.Errorf(driver.ErrBusy, "sqs: another process is reading queue %s: wait for it to finish, or remove the queue's tag %s", l.q.name(), readerTag)
+	}
+	return prefixed(err)
+}
+
+// claim takes the turn for long enough that it outlasts whatever is received before the next claim.
+func (l *letterQueue) claim(ctx context.Context) error {
+	if err := l.checkTurn(ctx); err != nil {
+		return err
+	}
+	l.renewed = time.Now()
+	until := l.renewed.Add(l.d.cfg.Lease*5/4 + 2*time.Second).Unix()
+	_, err := l.d.sqs.TagQueue(ctx, &sqs.TagQueueInput{QueueUrl: &l.q.url, Tags: map[string]string{readerTag: fmt.Sprint(l.name, " ", until)}})
+	if denied(err) {
+		l.name = ""
+	} else if err != nil {
+		return setupError("sqs: tagging queue "+l.q.name(), err)
+	}
+	return nil
+}
+
+func (l *letterQueue) Next(ctx context.Context, limit int) ([]driver.Delivery, error) {
+	if l.name != "" && time.Since(l.renewed) > l.d.cfg.Lease/4 {
+		if err := l.claim(ctx); err != nil {
+			return nil, err
+		}
+	}
+	batch, err := l.take(ctx, limit)
+	if err == nil && len(batch) == 0 {
+		return nil, io.EOF
+	}
+	return batch, err
+}
+
+func (l *letterQueue) Count(ctx context.Context) (int64, bool, error) {
+	q, err := l.d.describeQueue(ctx, l.q.url)
+	if err != nil {
+		return -1, false, prefixed(err)
+	}
+	return q.depth(), false, nil
+}
+
+func (l *letterQueue) Back(context.Context) (driver.Sender, error) { return l.d.queueSender(l.q), nil }
+
+func (l *letterQueue) Close(ctx context.Context) error {
+	err := l.Release(ctx)
+	if l.name != "" && l.checkTurn(ctx) == nil {
+		_, _ = l.d.sqs.UntagQueue(ctx, &sqs.UntagQueueInput{QueueUrl: &l.q.url, TagKeys: []string{readerTag}}) // otherwise it runs out
+	}
+	return err
+}
