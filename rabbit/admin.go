@@ -126,14 +126,11 @@ type census struct {
 	members int
 }
 
-// slowCount is how long the broker waits for a quorum queue's counts before it answers with zeros.
-const slowCount = 250 * time.Millisecond
-
 // counted is inspect for the sake of the counts, and fails if the broker makes them up.
 func (s *session) counted(name string) (q amqp.Queue, exists bool) {
 	for range 20 {
 		began := time.Now()
-		if q, exists = s.inspect(name); !exists || q.Messages+q.Consumers > 0 || time.Since(began) < slowCount {
+		if q, exists = s.inspect(name); !exists || q.Messages+q.Consumers > 0 || time.Since(began) < countPatience {
 			return q, exists
 		}
 	}
