@@ -1,0 +1,65 @@
+import { h } from "./dom.js";
+
+const unknown = () => h("span.unknown", { title: "The broker cannot tell" }, "unknown");
+
+export const number = (n) => (n == null ? unknown() : n.toLocaleString("en-US"));
+
+export const count = (n, noun) => `${number(n)} ${noun}${n === 1 ? "" : "s"}`;
+
+export function age(seconds) {
+  if (seconds == null) return unknown();
+  const s = Math.max(0, Math.round(seconds));
+  if (s < 60) return `${s}s`;
+  if (s < 3600) return `${Math.floor(s / 60)}m ${s % 60}s`;
+  if (s < 86400) return `${Math.floor(s / 3600)}h ${Math.floor(s / 60) % 60}m`;
+  return `${Math.floor(s / 86400)}d ${Math.floor(s / 3600) % 24}h`;
+}
+
+// when says how far off a time is, and gives the time itself on hover.
+export function when(time) {
+  if (!time) return unknown();
+  const ago = (Date.now() - Date.parse(time)) / 1000;
+  return h("time", { datetime: time, title: time }, ago >= 0 ? `${age(ago)} ago` : `in ${age(-ago)}`);
+}
+
+export const clock = (time) => new Date(time).toLocaleTimeString("en-GB");
+
+// visible spells out the characters that would hide text, or reorder it.
+const visible = (s) =>
+  s.replace(/[^\P{Cc}\n\t]|\p{Bidi_Control}/gu, (c) => `\\u${c.charCodeAt(0).toString(16).padStart(4, "0")}`);
+
+// text shows a value that the server sent as a string, or as {base64} because it is not UTF-8.
+export const text = (value) => (value?.base64 != null ? `base64:${value.base64}` : visible(value ?? ""));
+
+export function body(value) {
+  if (value == null) return "(a tombstone: no body)";
+  if (value === "") return "(empty)";
+  return value.base64 != null ? hexDump(atob(value.base64)) : visible(indent(value));
+}
+
+// indent lays JSON out token by token, since parsing it would round large numbers and drop repeated names.
+function indent(source) {
+  try {
+    JSON.parse(source);
+  } catch {
+    return source;
+  }
+  let depth = 0;
+  const line = () => "\n" + "  ".repeat(Math.min(depth, 20));
+  return source.replace(/"(?:[^"\\]|\\.)*"|\{\s*\}|\[\s*\]|[{}[\],:]|\s+/g, (token) => {
+    if (token === "{" || token === "[") return depth++, token + line();
+    if (token === "}" || token === "]") return depth--, line() + token;
+    if (token === ",") return token + line();
+    return token === ":" ? ": " : token.trim();
+  });
+}
+
+function hexDump(bytes) {
+  const lines = [];
+  for (let at = 0; at < bytes.length; at += 16) {
+    const row = bytes.slice(at, at + 16);
+    const hex = [...row].map((c) => c.charCodeAt(0).toString(16).padStart(2, "0")).join(" ");
+    lines.push(`${at.toString(16).padStart(6, "0")}  ${hex.padEnd(47)}  ${row.replace(/[^ -~]/g, ".")}`);
+  }
+  return lines.join("\n");
+}

@@ -1,0 +1,119 @@
+package main
+
+import (
+	"bufio"
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"iter"
+	"strings"
+	"unicode/utf8"
+
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+
+	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/internal/view"
+)
+
+const maxLine = 16 << 20
+
+// A lineFormat says how a line of input becomes a message.
+type lineFormat struct {
+	envelope, raw     bool
+	keyField, idField string
+}
+
+// An entry is a message, with its line of input or place among the arguments.
+type entry struct {
+	number  int
+	message *broker.Message
+}
+
+// read yields a message for each line that is not blank. An error ends it.
+func (f lineFormat) read(input io.Reader) iter.Seq2[entry, error] {
+	return func(yield func(entry, error) bool) {
+		lines := bufio.NewScanner(transform.NewReader(input, unicode.BOMOverride(transform.Nop)))
+		lines.Buffer(nil, maxLine)
+		number := 1
+		for ; lines.Scan(); number++ {
+			if len(bytes.TrimSpace(lines.Bytes())) == 0 {
+				continue
+			}
+			m, err := f.parse(bytes.Clone(lines.Bytes()))
+			if err != nil {
+				yield(entry{}, usagef("line %d: %w", number, err))
+				return
+			}
+			if !yield(entry{number, m}, nil) {
+				return
+			}
+		}
+		if err := lines.Err(); errors.Is(err, bufio.ErrTooLong) {
+			yield(entry{}, usagef("line %d: it is longer than %d MiB", number, maxLine>>20))
+		} else if err != nil {
+			yield(entry{}, err)
+		}
+	}
+}
+
+func (f lineFormat) parse(line []byte) (*broker.Message, error) {
+	if f.raw {
+		return &broker.Message{Body: line}, nil
+	}
+	// Files that were joined have a byte-order mark at each seam.
+	line = bytes.TrimSpace(bytes.TrimPrefix(line, []byte("\uFEFF")))
+	if err := checkObject(line); err != nil {
+		return nil, err
+	}
+	if f.envelope {
+		return view.ParseMessage(line)
+	}
+	m := &broker.Message{Body: line, ContentType: "application/json"}
+	var keyErr, idErr error
+	m.Key, keyErr = field(line, f.keyField)
+	m.ID, idErr = field(line, f.idField)
+	return m, errors.Join(keyErr, idErr)
+}
+
+func checkObject(line []byte) error {
+	switch {
+	case !utf8.Valid(line) || bytes.IndexByte(line, 0) >= 0:
+		return errors.New("it is not UTF-8: save the file as UTF-8")
+	case bytes.HasPrefix(line, []byte("[")):
+		return errors.New("it starts a JSON array: put each object on a line of its own, as jq -c '.[]' does")
+	case !bytes.HasPrefix(line, []byte("{")):
+		return errors.New("it is not a JSON object: pass --raw to publish lines of any text")
+	case json.Valid(line):
+		return nil
+	case bytes.ContainsRune(line, '\r'):
+		return errors.New("its lines end in CR alone: save the file with LF or CRLF")
+	}
+	return fmt.Errorf("it is not one whole JSON object (jq -c . puts each on one line): %w", json.Unmarshal(line, new(json.RawMessage)))
+}
+
+// field returns the string, or the number as it is written, at a dotted path in an object.
+func field(object json.RawMessage, path string) (string, error) {
+	if path == "" {
+		return "", nil
+	}
+	value := object
+	for name := range strings.SplitSeq(path, ".") {
+		var fields map[string]json.RawMessage
+		if json.Unmarshal(value, &fields) != nil || fields[name] == nil {
+			return "", fmt.Errorf("it has no field %q", path)
+		}
+		value = fields[name]
+	}
+	var text string
+	var digits json.Number
+	switch {
+	case json.Unmarshal(value, &text) == nil && text != "":
+		return text, nil
+	case json.Unmarshal(value, &digits) == nil && digits != "":
+		return digits.String(), nil
+	}
+	return "", fmt.Errorf("its field %q is empty, or neither a string nor a number", path)
+}
