@@ -21,8 +21,9 @@ type app struct {
 	stdout io.Writer
 	stderr *diagnostics
 
-	url           string
-	json, verbose bool
+	url, managementURL, topologyFile string
+	inboxDB, inboxTable              string
+	json, verbose                    bool
 
 	// began is set once cobra has accepted the command line, so any earlier error is one of usage.
 	began bool
@@ -57,8 +58,11 @@ func (a *app) root() *cobra.Command {
 	flags := root.PersistentFlags()
 	// The variable is not the flag's default, which help would print.
 	flags.StringVar(&a.url, "url", "", "the broker, such as kafka://localhost:9092 (default $FERRY_URL)")
+	flags.StringVar(&a.managementURL, "management-url", "", "RabbitMQ's management API, for listing (default $FERRY_MANAGEMENT_URL)")
+	flags.StringVar(&a.topologyFile, "topology", "", "a topology file, for owners and dead-letter topics (default $FERRY_TOPOLOGY)")
 	flags.BoolVar(&a.json, "json", false, "print JSON lines, for scripts")
 	flags.BoolVarP(&a.verbose, "verbose", "v", false, "log what the clients do")
+	_ = root.MarkPersistentFlagFilename("topology", "yaml", "yml")
 
 	section := func(title string, commands ...*cobra.Command) {
 		root.AddGroup(&cobra.Group{ID: title, Title: title + ":"})

@@ -90,3 +90,9 @@ func (d *diagnostics) show(status string) {
 	d.status = true
 	fmt.Fprint(d.w, eraseLine, view.Line(status))
 }
+
+// working shows that a call is under way, when it has no progress of its own to tell.
+func working[T any](a *app, doing string, call func() (T, error)) (T, error) {
+	defer a.stderr.progress(func() string { return doing })()
+	return call()
+}

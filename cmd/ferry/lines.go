@@ -15,7 +15,6 @@ import (
 	"golang.org/x/text/transform"
 
 	"github.com/ferry/ferry/broker"
-	"github.com/ferry/ferry/internal/view"
 )
 
 const maxLine = 16 << 20
@@ -69,7 +68,7 @@ func (f lineFormat) parse(line []byte) (*broker.Message, error) {
 		return nil, err
 	}
 	if f.envelope {
-		return view.ParseMessage(line)
+		return parseEnvelope(line)
 	}
 	m := &broker.Message{Body: line, ContentType: "application/json"}
 	var keyErr, idErr error

@@ -2,6 +2,7 @@ package main
 
 import (
 	"bufio"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,15 +12,16 @@ import (
 	"text/tabwriter"
 	"time"
 
+	"github.com/ferry/ferry/broker/admin"
 	"github.com/ferry/ferry/internal/view"
 )
 
 // versioned starts each JSON object that the command prints.
 type versioned struct {
-	V int `json:"v"`
+	Version int `json:"version"`
 }
 
-var v1 = versioned{view.Version}
+var v1 = versioned{admin.FormatVersion}
 
 func (a *app) printJSON(v any) error { return outputError(view.WriteJSON(a.stdout, v)) }
 
@@ -49,13 +51,13 @@ func (a *app) table(headings ...string) table {
 }
 
 func (t table) row(cells ...string) {
-	for i, cell := range cells {
-		if cells[i] = view.Line(cell); cell == "" {
-			cells[i] = "-"
-		}
+	for i := range cells {
+		cells[i] = cell(cells[i])
 	}
 	fmt.Fprintln(t.w, strings.Join(cells, "\t"))
 }
+
+func cell(s string) string { return cmp.Or(view.Line(s), "-") }
 
 func (t table) flush() error { return outputError(t.w.Flush()) }
 
@@ -66,6 +68,14 @@ func number[N int | int64](n N) string {
 		s = s[:i] + "," + s[i:]
 	}
 	return s
+}
+
+// figure never passes off an unknown number as 0.
+func figure[N int | int64](m admin.Maybe[N]) string {
+	if !m.Known {
+		return "unknown"
+	}
+	return number(m.Value)
 }
 
 // count gives "1 message" or "2 messages".

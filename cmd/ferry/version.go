@@ -11,7 +11,7 @@ import (
 
 type version struct {
 	versioned
-	Version  string `json:"version"`
+	Ferry    string `json:"ferry"`
 	Revision string `json:"revision,omitempty"`
 	Go       string `json:"go"`
 	Platform string `json:"platform"`
@@ -20,7 +20,7 @@ type version struct {
 func buildVersion() version {
 	v := version{v1, "(devel)", "", runtime.Version(), runtime.GOOS + "/" + runtime.GOARCH}
 	if info, ok := debug.ReadBuildInfo(); ok {
-		v.Version = cmp.Or(info.Main.Version, v.Version)
+		v.Ferry = cmp.Or(info.Main.Version, v.Ferry)
 		for _, setting := range info.Settings {
 			if setting.Key == "vcs.revision" {
 				v.Revision = setting.Value
@@ -30,7 +30,7 @@ func buildVersion() version {
 	return v
 }
 
-func (v version) String() string { return v.Version + " " + v.Go + " " + v.Platform }
+func (v version) String() string { return v.Ferry + " " + v.Go + " " + v.Platform }
 
 func (a *app) versionCommand() *cobra.Command {
 	return &cobra.Command{

@@ -1,5 +1,4 @@
-// Package view is how the command and the console show a broker's state: their
-// shared JSON forms, and the escaping that keeps users' bytes inert.
+// Package view keeps users' bytes inert where the command and the console show them.
 package view
 
 import (
@@ -13,9 +12,6 @@ import (
 	"unicode"
 	"unicode/utf8"
 )
-
-// Version is that of every JSON form here. Fields may be added without raising it.
-const Version = 1
 
 // Text is any bytes. In JSON it is a string, or {"base64": "..."} if it is not UTF-8.
 type Text string
@@ -36,17 +32,11 @@ func (t *Text) UnmarshalJSON(data []byte) error {
 		return json.Unmarshal(data, (*string)(t))
 	}
 	var e encoded
-	if err := decodeStrictly(data, &e); err != nil || e.Base64 == nil {
-		return errors.New(`a value is neither a string nor {"base64": "..."}: quote it, or put a JSON body under "json"`)
+	if err := json.Unmarshal(data, &e); err != nil || e.Base64 == nil {
+		return errors.New(`a value is neither a string nor {"base64": "..."}: quote it`)
 	}
 	*t = Text(*e.Base64)
 	return nil
-}
-
-func decodeStrictly(data []byte, v any) error {
-	d := json.NewDecoder(bytes.NewReader(data))
-	d.DisallowUnknownFields()
-	return d.Decode(v)
 }
 
 func marshal(v any) ([]byte, error) {

@@ -14,7 +14,7 @@ async function call(path, options) {
   const response = await fetch(`api/${path}`, { ...options, headers });
   if (response.ok) return response;
   const reason = (await response.text()).trim();
-  throw response.status === 401 ? new Unauthorized(reason) : new Error(reason);
+  throw response.status === 401 ? new Unauthorized(reason) : Object.assign(new Error(reason), { status: response.status });
 }
 
 export async function get(path, query, signal) {

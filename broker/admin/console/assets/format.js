@@ -15,6 +15,10 @@ export function age(seconds) {
   return `${Math.floor(s / 86400)}d ${Math.floor(s / 3600) % 24}h`;
 }
 
+export const backlog = (group) => (group.estimate && group.backlog != null ? `~${number(group.backlog)}` : number(group.backlog));
+
+export const oldest = (group) => (group.oldest_age_seconds === 0 ? h("span.muted", "none") : age(group.oldest_age_seconds));
+
 // when says how far off a time is, and gives the time itself on hover.
 export function when(time) {
   if (!time) return unknown();

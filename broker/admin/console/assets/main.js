@@ -27,7 +27,7 @@ async function poll(query, makePage, signal) {
       if (!page) fill(byId("page"), (page = makePage()).nodes);
       page.update(state);
       showHeader(state);
-      showTrouble(state.error && `The broker does not answer. ${state.error}`);
+      showTrouble(state.error && `Lag cannot be measured: ${state.error}`);
     } catch (error) {
       if (signal.aborted) return;
       if (error instanceof Unauthorized) return askForToken();

@@ -1,6 +1,6 @@
 import { sparkline } from "./chart.js";
 import { empty, h, refresh, table, tile } from "./dom.js";
-import { age, count, number, text } from "./format.js";
+import { backlog, number, oldest, text } from "./format.js";
 import { groupLink, stuckCard, subscriptionOf } from "./stuck.js";
 
 export function overviewPage() {
@@ -14,14 +14,14 @@ export function overviewPage() {
       state = next;
       search.hidden = state.topics.length === 0;
       refresh(tiles, totals(state));
-      refresh(stuck, stuckCard(state.subscriptions, 5));
+      refresh(stuck, stuckCard(state.subscriptions, { limit: 5, named: true }));
       drawList();
     },
   };
 }
 
 function totals(state) {
-  const groups = state.topics.flatMap((topic) => topic.groups);
+  const { groups } = state;
   // A total with an unknown part is only a lower bound.
   const total = (field, combine, format) => {
     const known = groups.map((group) => group[field]).filter((value) => value != null);
@@ -32,8 +32,8 @@ function totals(state) {
   const sum = (a, b) => a + b;
   return [
     tile("Groups", number(state.sampled ? groups.length : null)),
-    tile("Backlog", total("backlog", sum, number)),
-    tile("Oldest message", total("oldest_age_seconds", Math.max, (seconds) => (seconds === 0 ? "none" : age(seconds)))),
+    tile("Backlog", total("backlog", sum, (n) => backlog({ backlog: n, estimate: groups.some((group) => group.estimate) }))),
+    tile("Oldest message", total("oldest_age_seconds", Math.max, (seconds) => oldest({ oldest_age_seconds: seconds }))),
     tile("Dead letters", total("dead_letters", sum, number), groups.some((group) => group.dead_letters > 0) && "bad"),
   ];
 }
@@ -44,9 +44,10 @@ function topicTable(state, wanted) {
     return empty("No topics yet", "Declare some with ", h("code", "ferry apply"), ", or start a service that sets ", h("code", "Provision"), ".");
   }
   const matches = (name) => name.toLowerCase().includes(wanted);
+  const byTopic = Map.groupBy(state.groups, (group) => group.topic);
   const bodies = state.topics.flatMap((topic) => {
-    const groups = topic.groups.filter((group) => matches(topic.name) || matches(group.group));
-    if (groups.length === 0 && !matches(topic.name)) return [];
+    const groups = (byTopic.get(topic.name) ?? []).filter((group) => matches(topic.name) || matches(group.group));
+    if (groups.length === 0 && (topic.dead_letters || !matches(topic.name))) return [];
     const name = h("th.topic", { scope: "rowgroup", rowspan: groups.length || 1 }, text(topic.name));
     if (groups.length === 0) return h("tbody", h("tr", name, h("td.muted", { colspan: 6 }, "no groups")));
     return h("tbody", groups.map((group, i) => h("tr", i === 0 && name, groupCells(group, subscriptionOf(state, group)))));
@@ -61,11 +62,12 @@ function groupCells(group, subscription) {
     h("td", h("a.name", { href }, text(group.group)),
       group.members === 0 && h("span.badge.warn", "no consumer"),
       subscription?.paused && h("span.badge.warn", "paused"),
-      subscription?.stuck_keys > 0 && h("span.badge.warn", count(subscription.stuck_keys, "stuck key"))),
+      subscription?.failing > 0 && h("span.badge.warn", `${number(subscription.failing)} stuck`),
+      group.problem && h("span.badge.bad", { title: group.problem }, "not measured")),
     h("td.number", number(group.members)),
-    h("td.number", number(group.backlog)),
+    h("td.number", backlog(group)),
     h("td", sparkline(group.history)),
-    h("td.number", group.backlog === 0 ? h("span.muted", "none") : age(group.oldest_age_seconds)),
+    h("td.number", oldest(group)),
     h("td.number", group.dead_letters > 0 ? h("a.badge.bad", { href }, number(group.dead_letters)) : h("span.muted", number(group.dead_letters))),
   ];
 }

@@ -1,0 +1,156 @@
+// Package console is a web page for the person on call: lag over time, dead
+// letters by cause, redrive, and why this process's keys are stuck.
+//
+// Mount it under any prefix with http.StripPrefix. Without a token it answers
+// only clients on its own machine.
+package console
+
+import (
+	"cmp"
+	"context"
+	"embed"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net/http"
+	"net/url"
+	"path"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/broker/admin"
+	"github.com/ferry/ferry/internal/view"
+)
+
+//go:embed assets
+var assets embed.FS
+
+// contentTypes are fixed, since the system's own table may be wrong, and browsers run no module of another type.
+var contentTypes = map[string]string{
+	".html": "text/html; charset=utf-8", ".css": "text/css; charset=utf-8", ".js": "text/javascript; charset=utf-8", ".svg": "image/svg+xml",
+}
+
+// Config configures a Console. The zero value works, for this machine alone.
+type Config struct {
+	// Token, if set, is required of every client, and lets in those of other
+	// machines. It has at least 16 characters, and travels as a bearer token: use TLS.
+	Token string
+	// Hosts are the names that the console is reached by, besides localhost and
+	// its own address. Any other Host is refused. They need a Token.
+	Hosts []string
+	// ReadOnly refuses to redrive.
+	ReadOnly bool
+	// Interval is the time between measurements of lag, of which 360 are kept. The default is 10s.
+	Interval time.Duration
+	// Admin supplies the topology, the inbox and the logger, which records each redrive.
+	Admin admin.Config
+}
+
+// Console is an http.Handler. It is safe for concurrent use, and needs no closing.
+type Console struct {
+	bus      *broker.Bus
+	client   *admin.Client
+	guard    guard
+	readOnly bool
+	log      *slog.Logger
+	sampler  *sampler
+
+	redriving sync.Map // of admin.Scope
+}
+
+// New checks the configuration, and does no I/O.
+func New(bus *broker.Bus, cfg Config) (*Console, error) {
+	g, err := newGuard(cfg.Token, cfg.Hosts)
+	switch {
+	case err != nil:
+		return nil, fmt.Errorf("ferry: console: %w", err)
+	case bus == nil:
+		return nil, errors.New("ferry: console: the bus is nil")
+	case cfg.Interval != 0 && cfg.Interval < 10*time.Millisecond:
+		return nil, fmt.Errorf("ferry: console: the interval is %v: use at least 10ms", cfg.Interval)
+	}
+	c := &Console{bus: bus, client: admin.New(bus, cfg.Admin), guard: g, readOnly: cfg.ReadOnly, log: cmp.Or(cfg.Admin.Logger, slog.Default())}
+	c.sampler = &sampler{interval: cmp.Or(cfg.Interval, 10*time.Second), measure: c.measure}
+	return c, nil
+}
+
+// Run measures lag until the context ends, so that the charts have a past when
+// someone looks. Without it, lag is measured only while the page is open.
+func (c *Console) Run(ctx context.Context) { c.sampler.run(ctx) }
+
+func (c *Console) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	setHeaders(w.Header())
+	err := c.serve(w, r)
+	if err == nil {
+		return
+	}
+	status := http.StatusBadGateway
+	if refused, ok := errors.AsType[refusal](err); ok {
+		status = refused.status
+	} else if errors.Is(err, broker.ErrNotFound) {
+		status = http.StatusNotFound
+	}
+	if status == http.StatusUnauthorized {
+		w.Header().Set("WWW-Authenticate", "Bearer")
+	}
+	http.Error(w, describe(err), status)
+}
+
+func (c *Console) serve(w http.ResponseWriter, r *http.Request) error {
+	if err := c.guard.admit(r); err != nil {
+		return err
+	}
+	name, method, handle := strings.TrimPrefix(r.URL.Path, "/"), http.MethodGet, serveAsset
+	if strings.HasPrefix(name, "api/") {
+		if err := c.guard.authorize(r); err != nil {
+			return err
+		}
+	}
+	switch name {
+	case "api/state":
+		handle = c.serveState
+	case "api/causes":
+		handle = c.serveCauses
+	case "api/letters":
+		handle = c.serveLetters
+	case "api/redrive":
+		method, handle = http.MethodPost, c.serveRedrive
+	}
+	if r.Method != method {
+		w.Header().Set("Allow", method)
+		return refuse(http.StatusMethodNotAllowed, "use "+method)
+	}
+	return handle(w, r)
+}
+
+func serveAsset(w http.ResponseWriter, r *http.Request) error {
+	name := strings.TrimPrefix(r.URL.Path, "/")
+	if asked, err := url.ParseRequestURI(r.RequestURI); err == nil && name == "" && !strings.HasSuffix(asked.Path, "/") {
+		// The page's links are relative. So is this, since a proxy may have taken off a prefix too.
+		w.Header().Set("Location", "./"+path.Base(asked.EscapedPath())+"/")
+		w.WriteHeader(http.StatusFound)
+		return nil
+	}
+	name = cmp.Or(name, "index.html")
+	content, err := assets.ReadFile("assets/" + name)
+	if err != nil {
+		return refuse(http.StatusNotFound, "the console has no such page: if it is mounted under a prefix, wrap it in http.StripPrefix")
+	}
+	w.Header().Set("Content-Type", contentTypes[path.Ext(name)])
+	_, _ = w.Write(content)
+	return nil
+}
+
+func writeJSON(w http.ResponseWriter, v any) error {
+	w.Header().Set("Content-Type", "application/json")
+	return view.WriteJSON(w, v)
+}
+
+func describe(err error) string {
+	if err == nil {
+		return ""
+	}
+	return view.Cut(strings.TrimPrefix(err.Error(), "ferry: "), 2000)
+}

@@ -1,0 +1,72 @@
+package main
+
+import (
+	"context"
+
+	"github.com/spf13/cobra"
+
+	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/broker/admin"
+)
+
+// dlq holds the flags that choose dead letters, which all its subcommands share.
+type dlq struct {
+	*app
+	selection    admin.Selection
+	since, until timeFlag
+}
+
+func (a *app) dlqCommand() *cobra.Command {
+	d := &dlq{app: a}
+	cmd := &cobra.Command{
+		Use: "dlq", Short: "List, show, redrive, purge or export a group's dead letters",
+		Example: `  ferry dlq list orders billing
+  ferry dlq list orders billing --cause 5f0c21aa --each
+  ferry dlq redrive orders billing --cause 5f0c21aa --rate 50`,
+	}
+	flags, s := cmd.PersistentFlags(), &d.selection
+	flags.StringVar(&s.Cause, "cause", "", "only this cause, by the ID that list gives it")
+	flags.StringVar(&s.Error, "error", "", "only errors that contain this text, in any case")
+	flags.StringVarP(&s.Key, "key", "k", "", "only this key")
+	flags.StringVarP(&s.Type, "type", "t", "", "only this type")
+	flags.StringVar(&s.ID, "id", "", "only this message ID, or letter's REF")
+	flags.Var(&d.since, "since", "only what last failed since this long ago, as in 90m or 2d, or since this time")
+	flags.Var(&d.until, "until", "only what last failed before then")
+	flags.StringVar(&s.DeadLetterTopic, "dead-letter-topic", "", "the group's dead-letter topic (default the topology's, or TOPIC.GROUP.dlq)")
+	a.addInboxFlags(cmd)
+	// A script's unset variable must not widen a purge to everything.
+	cmd.PersistentPreRunE = func(cmd *cobra.Command, _ []string) error {
+		for _, name := range []string{"cause", "error", "key", "type", "id"} {
+			if f := cmd.Flags().Lookup(name); f.Changed && f.Value.String() == "" {
+				return usagef("--%s is empty, which would select every letter: give it a value, or leave it out", name)
+			}
+		}
+		return nil
+	}
+	return parent(cmd, d.listCommand(), d.showCommand(), d.redriveCommand(), d.purgeCommand(), d.exportCommand())
+}
+
+// on completes a command whose arguments begin with TOPIC GROUP.
+func (d *dlq) on(cmd *cobra.Command, work func(ctx context.Context, c *admin.Client, args []string) error) *cobra.Command {
+	if cmd.ValidArgsFunction = d.completeNames(2); cmd.Args == nil {
+		cmd.Args = names(2, 2)
+	}
+	cmd.RunE = d.does(func(ctx context.Context, args []string) error {
+		if err := checkRange(d.since, d.until); err != nil {
+			return err
+		}
+		s := &d.selection
+		s.Topic, s.Group, s.Since, s.Until = args[0], args[1], d.since.Time, d.until.Time
+		return d.withAdmin(ctx, true, func(bus *broker.Bus, cfg admin.Config) error { return work(ctx, admin.New(bus, cfg), args[2:]) })
+	})
+	return cmd
+}
+
+func (d *dlq) subject() string { return subject(d.selection.Topic, d.selection.Group) }
+
+func (d *dlq) printNone() error {
+	if d.selection.Filter != (admin.Filter{}) {
+		return d.printf("No dead letter of %s passes the filter.\n", d.subject())
+	}
+	return d.printf("%s has no dead letters.\n", d.subject())
+}
