@@ -1,0 +1,217 @@
+package console_test
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"net"
+	"net/http"
+	"net/http/httptest"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/broker/admin/console"
+	"github.com/ferry/ferry/broker/driver"
+)
+
+const redriveAll = `{"topic": "orders", "group": "billing", "all": true}`
+
+// ask calls a handler in this process; nothing is sent anywhere. The changes are
+// pairs of a header and its value, where Host, From and At stand for the connection's.
+func ask(ctx context.Context, h http.Handler, path, body string, changes ...string) *httptest.ResponseRecorder {
+	r := httptest.NewRequestWithContext(ctx, http.MethodGet, prefix+path, strings.NewReader(body))
+	if r.Host, r.RemoteAddr = "localhost:7480", "127.0.0.1:50000"; body != "" {
+		r.Method = http.MethodPost
+		r.Header.Set("Content-Type", "application/json")
+	}
+	for ; len(changes) > 0; changes = changes[2:] {
+		switch name, value := changes[0], changes[1]; name {
+		case "Host":
+			r.Host = value
+		case "From":
+			r.RemoteAddr = value
+		case "At":
+			r = r.WithContext(context.WithValue(ctx, http.LocalAddrContextKey, &net.TCPAddr{IP: net.ParseIP(value), Port: 7480}))
+		default:
+			r.Header.Set(name, value)
+		}
+	}
+	w := httptest.NewRecorder()
+	h.ServeHTTP(w, r)
+	return w
+}
+
+func TestWhoIsLetIn(t *testing.T) {
+	s := openShop(t)
+	s.subscribe("orders", "billing")
+	s.order(1, "fail", "card declined")
+	s.awaitLetters(1)
+	_, open := s.mount(console.Config{})
+	_, locked := s.mount(console.Config{Token: token, Hosts: []string{"Ops.example.com"}})
+	_, readOnly := s.mount(console.Config{ReadOnly: true})
+	const state, redrive, far, bearer = "/api/state", "/api/redrive", "192.0.2.9:50000", "Bearer " + token
+	for name, c := range map[string]struct {
+		want       int
+		h          http.Handler
+		path, body string
+		changes    []string
+	}{
+		"loopback":              {200, open, state, "", nil},
+		"IPv6 loopback":         {200, open, state, "", []string{"Host", "[::1]:7480", "From", "[::1]:50000"}},
+		"another machine":       {403, open, state, "", []string{"From", far}},
+		"a local proxy":         {403, open, state, "", []string{"X-Forwarded-For", "192.0.2.9"}},
+		"a rebound name":        {421, open, state, "", []string{"Host", "localhost.evil.example:7480", "Sec-Fetch-Site", "same-origin"}},
+		"a rebound name's page": {421, open, "/", "", []string{"Host", "evil.example"}},
+		"no host":               {421, open, state, "", []string{"Host", ""}},
+		"another site's read":   {403, open, state, "", []string{"Sec-Fetch-Site", "cross-site"}},
+		"another port's write":  {403, open, redrive, redriveAll, []string{"Sec-Fetch-Site", "same-site"}},
+		"another origin":        {403, open, redrive, redriveAll, []string{"Origin", "http://localhost:8080"}},
+		"an opaque origin":      {403, open, redrive, redriveAll, []string{"Origin", "null"}},
+		"a link to the page":    {200, open, "/", "", []string{"Sec-Fetch-Site", "cross-site", "Sec-Fetch-Dest", "document"}},
+		"a link to data":        {403, open, state, "", []string{"Sec-Fetch-Site", "cross-site", "Sec-Fetch-Dest", "document"}},
+		"a frame":               {403, open, "/", "", []string{"Sec-Fetch-Site", "cross-site", "Sec-Fetch-Dest", "iframe"}},
+		"a form":                {415, open, redrive, redriveAll, []string{"Content-Type", "text/plain"}},
+		"a redrive by GET":      {405, open, redrive, "", nil},
+		"a redrive of nothing":  {400, open, redrive, `{"topic": "orders", "group": "billing", "cause": ""}`, nil},
+		"a misspelt filter":     {400, open, redrive, `{"topic": "orders", "group": "billing", "all": true, "kye": "a"}`, nil},
+		"outside the assets":    {404, open, "/%2e%2e/console.go", "", nil},
+		"read-only, reading":    {200, readOnly, "/api/causes?topic=orders&group=billing", "", nil},
+		"read-only, redriving":  {403, readOnly, redrive, redriveAll, nil},
+		"no token on loopback":  {401, locked, state, "", nil},
+		"no token, redriving":   {401, locked, redrive, redriveAll, nil},
+		"a wrong token":         {401, locked, "/api/letters?topic=orders&group=billing", "", []string{"Authorization", bearer + "x"}},
+		"the token":             {200, locked, state, "", []string{"Authorization", bearer, "From", far, "Host", "ops.example.com", "Origin", "https://ops.example.com"}},
+		"the token, by address": {200, locked, state, "", []string{"Authorization", bearer, "From", far, "Host", "192.0.2.1:7480", "At", "192.0.2.1"}},
+		"the token, elsewhere":  {421, locked, state, "", []string{"Authorization", bearer, "Host", "evil.example", "At", "192.0.2.1"}},
+		"the sign-in page":      {200, locked, "/main.js", "", []string{"From", far, "Host", "ops.example.com"}},
+	} {
+		w := ask(t.Context(), c.h, c.path, c.body, c.changes...)
+		if w.Code != c.want || !strings.HasPrefix(w.Header().Get("Content-Security-Policy"), "default-src 'none'") {
+			t.Errorf("%s: got %d, want %d: %s", name, w.Code, c.want, w.Body)
+		}
+	}
+	if w := ask(t.Context(), open, redrive, redriveAll); !strings.Contains(w.Body.String(), `"result":{"done":1,`) {
+		t.Errorf("a refused request moved the letter: %s", w.Body)
+	}
+}
+
+func TestNewRefusesWhatWouldBeUnsafe(t *testing.T) {
+	s := openShop(t)
+	for want, cfg := range map[string]console.Config{
+		"need a token": {Hosts: []string{"ops.example.com"}},
+		"at least 16":  {Token: "hunter2"},
+		"plain name":   {Token: token, Hosts: []string{"*.example.com"}},
+		"interval":     {Interval: -time.Second},
+	} {
+		if _, err := console.New(s.Bus, cfg); err == nil || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "hunter2") {
+			t.Errorf("got %v, want %q", err, want)
+		}
+	}
+}
+
+func TestAPrefixWithoutItsSlashRedirects(t *testing.T) {
+	c, _ := openShop(t).mount(console.Config{})
+	if w := ask(t.Context(), http.StripPrefix(prefix, c), "", ""); w.Header().Get("Location") != "./ferry/" {
+		t.Errorf("got %d and %v", w.Code, w.Header())
+	}
+}
+
+func TestLeavingStopsARedriveAndOnlyOneRuns(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := openShop(t)
+		s.subscribe("orders", "billing")
+		for n := range 20 {
+			s.order(n, "fail", "card declined")
+		}
+		s.awaitLetters(20)
+		s.mended.Store(true)
+		_, h := s.mount(console.Config{})
+		ctx, leave := context.WithCancel(t.Context())
+		go ask(ctx, h, "/api/redrive", `{"topic": "orders", "group": "billing", "all": true, "rate": 1}`)
+		time.Sleep(4500 * time.Millisecond)
+		if w := ask(t.Context(), h, "/api/redrive", redriveAll); w.Code != http.StatusConflict {
+			t.Errorf("a second redrive got %d", w.Code)
+		}
+		leave()
+		time.Sleep(time.Minute)
+		if n := len(s.handledBy("billing")); n != 5 {
+			t.Errorf("%d letters were handled", n)
+		}
+		if w := ask(t.Context(), h, "/api/redrive", redriveAll); !strings.Contains(w.Body.String(), `"result":{"done":15,`) {
+			t.Errorf("the rest: %s", w.Body)
+		}
+	})
+}
+
+// A moody driver's listing fails on demand.
+type moody struct {
+	driver.Driver
+	failure atomic.Pointer[error]
+}
+
+func (m *moody) Operator(cfg driver.OperatorConfig) driver.Operator {
+	return moodyOperator{m.Driver.(driver.Operable).Operator(cfg), m}
+}
+
+type moodyOperator struct {
+	driver.Operator
+	d *moody
+}
+
+func (o moodyOperator) List(ctx context.Context) (map[string][]string, error) {
+	if err := o.d.failure.Load(); err != nil {
+		return nil, *err
+	}
+	return o.Operator.List(ctx)
+}
+
+func TestHistoryIsBoundedAndNeverShowsUnknownAsZero(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := openShop(t)
+		d := &moody{Driver: s.Driver()}
+		var err error
+		s.Bus, err = broker.New(d, broker.Config{Source: "shop", Provision: true, Logger: quiet})
+		must(t, err)
+		defer s.Close()
+		s.subscribe("orders", "billing") // which is not run
+		s.order(1)
+		c, h := s.mount(console.Config{})
+		look := func(after time.Duration, wantBacklogs string, wantError bool) int {
+			t.Helper()
+			time.Sleep(after)
+			var state struct {
+				Error  string
+				Groups []struct {
+					Backlog json.RawMessage
+					History [][2]json.RawMessage
+				}
+			}
+			must(t, json.Unmarshal(ask(t.Context(), h, "/api/state?topic=orders&group=billing", "").Body.Bytes(), &state))
+			got, g := "", state.Groups[0]
+			for _, p := range g.History {
+				got += " " + string(p[1])
+			}
+			if !strings.HasSuffix(got, wantBacklogs) || !strings.HasSuffix(got, " "+string(g.Backlog)) || (state.Error != "") != wantError {
+				t.Errorf("the backlog is %s after%s, with the error %q", g.Backlog, got, state.Error)
+			}
+			return len(g.History)
+		}
+		if look(0, " 1", false)+look(time.Second, " 1", false) != 2 {
+			t.Error("each look measured again")
+		}
+		look(time.Hour, " 1 null 1", false)
+
+		go c.Run(t.Context())
+		if n := look(2*time.Hour+time.Second, " 1 1", false); n != 360 {
+			t.Errorf("%d samples are kept", n)
+		}
+		d.failure.Store(new(errors.New("connection refused")))
+		look(20*time.Second, " 1 null null", true)
+		d.failure.Store(new(broker.ErrUnsupported)) // so it shows its own subscriptions
+		look(10*time.Second, " null 1", false)
+	})
+}
