@@ -54,6 +54,7 @@ func startBrowser(t *testing.T) *browser {
 	log, err := os.Create(filepath.Join(t.TempDir(), "log"))
 	must(t, err)
 	cmd.ExtraFiles, cmd.Stderr, cmd.SysProcAttr = []*os.File{theirIn, theirOut}, log, &syscall.SysProcAttr{Setpgid: true}
+	cmd.Env = append(os.Environ(), "HOME="+t.TempDir(), "TMPDIR="+t.TempDir()) // it is killed, and so tidies nothing
 	must(t, cmd.Start())
 	theirIn.Close()
 	theirOut.Close()

@@ -78,6 +78,7 @@ func visitBusy(t *testing.T, b *browser, s *shop) {
 
 	b.click("a", "orders / billing")
 	b.await(element(".causes tr", "card declined") + `?.innerText.startsWith("30")`)
+	b.see(".chart .line", "")
 	b.see(".payload", `"ledger": 9007199254740993`) // which a float would round
 	b.see("dd", "eu-west")
 	b.see(".stack", "shop_test.go")
@@ -134,6 +135,7 @@ func visitMarkup(t *testing.T, b *browser, s *shop) {
 	s.awaitLetters(4)
 
 	b.open(s.serve(console.Config{}) + billingPage)
+	b.see(".chart .line", "")
 	b.see(".payload", markup+`\u202e\u001b`)
 	for _, selector := range []string{"pre.bad", "dt", "dd", ".letters .name", ".attention td"} {
 		b.see(selector, markup)

@@ -21,9 +21,16 @@ export const oldest = (group) => (group.oldest_age_seconds === 0 ? h("span.muted
 
 // when says how far off a time is, and gives the time itself on hover.
 export function when(time) {
-  if (!time) return unknown();
+  return time ? h("time", { datetime: time, title: time }, distance(time)) : unknown();
+}
+
+function distance(time) {
   const ago = (Date.now() - Date.parse(time)) / 1000;
-  return h("time", { datetime: time, title: time }, ago >= 0 ? `${age(ago)} ago` : `in ${age(-ago)}`);
+  return ago >= 0 ? `${age(ago)} ago` : `in ${age(-ago)}`;
+}
+
+export function updateTimes() {
+  for (const node of document.querySelectorAll("time")) node.firstChild.data = distance(node.dateTime);
 }
 
 export const clock = (time) => new Date(time).toLocaleTimeString("en-GB");

@@ -65,9 +65,8 @@ export function deadLetters(id, signal) {
     };
     const buttons = letters.map(({ letter }, i) => h("button.plain", { click: () => choose(i) },
       h("span.name", text(letter.message.key) || "no key"), when(letter.last_failed), h("span.mono", text(letter.message.id))));
-    const more = cause.count > letters.length &&
-      h("p.note.muted", `These are ${letters.length} of ${number(cause.count)}. For all, use `, h("code", "ferry dlq export"), ".");
-    fill(lettersView, h("div.browser", h("div.letters", buttons, more), detail));
+    const more = cause.count > letters.length && [`: ${letters.length} of ${number(cause.count)}. For all, use `, h("code", "ferry dlq export")];
+    fill(lettersView, h("h3.bar", "Letters of this cause", more), h("div.browser", h("div.letters", buttons), detail));
     choose(0);
   }
 

@@ -1,6 +1,6 @@
 import { get, hasToken, setToken, Unauthorized } from "./api.js";
 import { fill, h } from "./dom.js";
-import { clock } from "./format.js";
+import { clock, updateTimes } from "./format.js";
 import { groupPage } from "./group.js";
 import { overviewPage } from "./overview.js";
 
@@ -22,6 +22,7 @@ function route() {
 async function poll(query, makePage, signal) {
   for (let page; !signal.aborted; await new Promise((wake) => setTimeout(wake, pollEvery))) {
     if (document.hidden && page) continue;
+    updateTimes();
     try {
       const state = await get("state", query, signal);
       if (!page) fill(byId("page"), (page = makePage()).nodes);

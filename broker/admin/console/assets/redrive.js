@@ -39,7 +39,7 @@ export function confirmRedrive(request, n, detail, signal) {
     h("h2", `Redrive ${count(n, "letter")}?`),
     detail && h("pre", text(detail)),
     h("p", n === 1 ? "It goes" : "They go", " back to ", h("strong", text(request.group)), " on ", h("strong", text(request.topic)),
-      ", and to no other group, with fresh attempts.", !request.ref && " So do any like them that have failed since this page was read."),
+      ", and to no other group, with fresh attempts.", !request.ref && " That includes any that have failed since this list was read."),
     h("label", { hidden: n === 1 }, "Messages a second: ", rate),
     h("div.actions", h("button", { click: close, autofocus: true }, "Cancel"), h("button.primary", { click: redrive }, "Redrive")));
   document.body.append(dialog);

@@ -29,7 +29,7 @@ export function stuckCard(subscriptions, { limit, named }) {
   const stuck = subscriptions.flatMap((s) => s.stuck.map((message) => [message, s]));
   const rows = stuck.sort(([a], [b]) => Date.parse(a.since) - Date.parse(b.since)).slice(0, limit).map(([message, s]) =>
     h("tr",
-      named && h("td.narrow", name(s)),
+      named && h("td.whole", name(s)),
       h("td.narrow.wrap", { title: `Message ${text(message.id)}` }, text(message.key) || h("span.muted", "no key")),
       h("td.mono.wrap.wide", text(message.error),
         message.dead_letter_error && h("p.bad", `Its dead letter cannot be written: ${text(message.dead_letter_error)}`)),
