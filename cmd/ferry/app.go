@@ -13,6 +13,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/dsn"
 )
 
 // An app is one run of the command: its streams, and the flags that every subcommand has.
@@ -20,6 +22,8 @@ type app struct {
 	stdin  io.Reader
 	stdout io.Writer
 	stderr *diagnostics
+	// interactive means that a person can answer on stdin.
+	interactive bool
 
 	url, managementURL, topologyFile string
 	inboxDB, inboxTable              string
@@ -29,8 +33,11 @@ type app struct {
 	began bool
 }
 
-func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.Writer) int {
-	a := &app{stdin: stdin, stdout: stdout, stderr: newDiagnostics(stderr)}
+func newApp(stdin io.Reader, stdout, stderr io.Writer) *app {
+	return &app{stdin: stdin, stdout: stdout, stderr: newDiagnostics(stderr), interactive: isTerminal(stdin)}
+}
+
+func (a *app) run(ctx context.Context, args []string) int {
 	root := a.root()
 	root.SetArgs(args)
 	cmd, err := root.ExecuteContextC(ctx)
@@ -130,6 +137,12 @@ func (a *app) brokerURL() string { return cmp.Or(a.url, os.Getenv("FERRY_URL")) 
 func (a *app) withBus(ctx context.Context, cfg broker.Config, use func(*broker.Bus) error) error {
 	if a.brokerURL() == "" {
 		return usagef("no broker is named: pass --url or set FERRY_URL, as in nats://127.0.0.1:4222; 'ferry dev' starts one")
+	}
+	switch scheme, _, err := dsn.Scheme(a.brokerURL()); {
+	case err != nil:
+		return withCode(exitUsage, err)
+	case driver.Lookup(scheme) == nil:
+		return usagef("no broker has the scheme %q: use one of %s", scheme, strings.Join(driver.Schemes(), ", "))
 	}
 	cfg.Source, cfg.Logger = cmp.Or(cfg.Source, "ferry"), cmp.Or(cfg.Logger, a.logger(slog.LevelWarn))
 	bus, err := broker.Open(ctx, a.brokerURL(), cfg)

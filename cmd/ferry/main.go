@@ -22,5 +22,5 @@ func main() {
 	context.AfterFunc(ctx, stop) // so that a second signal ends the process at once
 	// Otherwise "ferry tail | head" would kill the process before it has left the broker tidy.
 	signal.Ignore(syscall.SIGPIPE)
-	os.Exit(run(ctx, os.Args[1:], os.Stdin, os.Stdout, os.Stderr))
+	os.Exit(newApp(os.Stdin, os.Stdout, os.Stderr).run(ctx, os.Args[1:]))
 }

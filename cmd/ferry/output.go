@@ -110,7 +110,7 @@ func moment(t time.Time) string {
 
 // confirm asks the person at the terminal to type a word. A script must pass --yes.
 func (a *app) confirm(ctx context.Context, question, word string) error {
-	if !isTerminal(a.stdin) {
+	if !a.interactive {
 		return usagef("%s There is no terminal to confirm on: pass --yes", question)
 	}
 	fmt.Fprintf(a.stderr, "%s\nType %q to go on: ", question, word)

@@ -95,7 +95,7 @@ func (p *publisher) run(ctx context.Context, args []string) error {
 	}
 	input := p.stdin
 	switch {
-	case p.file == "" && isTerminal(input):
+	case p.file == "" && p.interactive:
 		return usagef("there is nothing to publish: give bodies as arguments, name a --file or pipe lines in")
 	case p.file != "" && p.file != "-":
 		f, err := os.Open(p.file)
