@@ -13,14 +13,19 @@ import (
 	"github.com/ferry/ferry/testkit/history"
 )
 
-// auditDeadLetters reads the dead-letter topic, which must hold, intact, all that was given up and nothing innocent.
-func (d *director) auditDeadLetters(ctx context.Context) error {
+// openBus opens the run's own, which no network fault touches.
+func (d *director) openBus(ctx context.Context, middleware ...broker.Middleware) (*broker.Bus, error) {
 	log := slog.New(slog.DiscardHandler)
 	driver, err := d.site.route(d.site.auditor).open(ctx, log)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	bus, err := broker.New(driver, broker.Config{Source: "audit", Provision: true, Logger: log})
+	return broker.New(driver, broker.Config{Source: "audit", Provision: true, Logger: log, Middleware: middleware})
+}
+
+// auditDeadLetters reads the dead-letter topic, which must hold, intact, all that was given up and nothing innocent.
+func (d *director) auditDeadLetters(ctx context.Context) error {
+	bus, err := d.openBus(ctx)
 	if err != nil {
 		return err
 	}

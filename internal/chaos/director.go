@@ -19,6 +19,8 @@ type director struct {
 	tally  *tally
 	result *Result
 	kills  int
+	// expectDeaths is set from the publishing of a deadly message until it is dead-lettered.
+	expectDeaths bool
 
 	goal        int  // messages to have confirmed before the next fault
 	flooding    bool // the next fault is near, so publishers go at full speed
@@ -65,7 +67,7 @@ func (d *director) inject(ctx context.Context, s step) (err error) {
 	}
 	d.goal += d.share()
 	began, before := time.Now(), d.tally.counts
-	o := Outcome{Fault: s.name, Victim: f.about, Confirmed: flowed.confirmed, Handled: flowed.finished, InFlight: len(d.tally.owed)}
+	o := Outcome{Fault: s.name, Confirmed: flowed.confirmed, Handled: flowed.finished, InFlight: len(d.tally.owed)}
 	if err := f.announce(); err != nil {
 		return err
 	}
@@ -79,7 +81,7 @@ func (d *director) inject(ctx context.Context, s step) (err error) {
 		}
 	}
 	o.Lasted, o.Recovery, o.Duplicates = lifted.Sub(began), time.Since(lifted), d.tally.since(before).duplicates
-	o.Hasty = s.hasty
+	o.Victim, o.Hasty = f.about, s.hasty
 	d.result.Outcomes = append(d.result.Outcomes, o)
 	fmt.Fprintf(d.cfg.Progress, "%s %d/%d at %d: %v\n", d.site.name, len(d.result.Outcomes), d.cfg.Faults, before.confirmed, o)
 	return nil
@@ -283,6 +285,8 @@ func (d *director) bury(at *slot) error {
 	p := at.running
 	at.vacate()
 	switch {
+	case p.cmd.ProcessState.ExitCode() == exitDeadly:
+		return d.replace(at, p)
 	case p.told.Leave && p.outcome == nil:
 		d.result.Closes++
 	case p.told.Leave && p.cmd.ProcessState.ExitCode() == exitLeaked:

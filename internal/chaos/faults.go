@@ -39,6 +39,7 @@ var faults = []fault{
 	{name: "kill-publisher", victim: publisher, inflict: (*strike).kill},
 	{name: "kill-relay", victim: relay, inflict: (*strike).kill, copies: 2},
 	{name: "kill-group", victim: everyone, inflict: (*strike).killGroup},
+	{name: "deadly-message", victim: everyone, inflict: (*strike).deadlyMessage, needs: direct},
 	{name: "kill-broker", inflict: (*strike).killBroker, copies: 3, needs: durable},
 	{name: "kill-database", inflict: (*strike).killDatabase, needs: database},
 	{name: "freeze-consumer", victim: consumer, inflict: (*strike).freeze, copies: 2},

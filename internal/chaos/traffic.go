@@ -7,6 +7,7 @@ import (
 	"errors"
 	"hash/crc32"
 	"math/rand/v2"
+	"os"
 	"strconv"
 	"strings"
 	"sync"
@@ -24,7 +25,11 @@ const (
 	callers = 4
 
 	poisonMark = "!"
+	// deadlyMark ends the ID of poison that kills the process.
+	deadlyMark = "deadly" + poisonMark
 )
+
+func keyName(n int) string { return "k" + strconv.Itoa(n%keys) }
 
 // isPoison tells whether every attempt at a message fails.
 func isPoison(id string) bool { return strings.HasSuffix(id, poisonMark) }
@@ -79,7 +84,7 @@ func (w *worker) publish(ctx context.Context, send sender, random *rand.Rand, ma
 			return
 		}
 		for i := range batch {
-			id, key := w.Name+"-"+strconv.FormatInt(made.Add(1), 10), "k"+strconv.Itoa(random.IntN(keys))
+			id, key := w.Name+"-"+strconv.FormatInt(made.Add(1), 10), keyName(random.Int())
 			if w.Route.Database == "" && random.IntN(w.Share/20+10) == 0 { // an inbox would park the key
 				id += poisonMark
 			}
@@ -132,6 +137,8 @@ func handle(ctx context.Context, m *broker.Message) error {
 	switch luck := crc32.ChecksumIEEE([]byte(m.ID)) % 5000; {
 	case !intact(m):
 		return broker.Permanent(errors.New("the body was changed"))
+	case strings.HasSuffix(m.ID, deadlyMark):
+		os.Exit(exitDeadly)
 	case isPoison(m.ID):
 		return errors.New("poison")
 	case luck == 0:

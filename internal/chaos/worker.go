@@ -20,7 +20,8 @@ const (
 	// jobVar makes the executable a worker. It holds a job as JSON.
 	jobVar = "FERRY_CHAOS_JOB"
 
-	exitLeaked = 3
+	exitLeaked, exitDeadly = 3, 4
+
 	// leakPatience is how long a goroutine may outlive Close.
 	leakPatience = 30 * time.Second
 
