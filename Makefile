@@ -5,10 +5,12 @@ RUN     ?=
 SERVERS ?= all
 ARGS    ?=
 
+PLATFORMS ?= linux/amd64 linux/arm64 darwin/amd64 darwin/arm64 windows/amd64
+
 LINT_VERSION := 2.15.0
 servers := go run ./internal/cmd/servers
 
-.PHONY: help test bench chaos interop build vet lint tidy-check fetch servers servers-stop
+.PHONY: help test bench chaos interop build dist install-check api vet lint tidy-check fetch servers servers-stop
 
 help: ## list the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -22,11 +24,20 @@ bench: ## measure beside the native clients and the peers; see docs/performance.
 chaos: ## check the guarantees under faults; see docs/guarantees.md [ARGS=-h]
 	go run ./internal/cmd/chaos $(ARGS)
 
-interop: ## exchange messages with other languages' software; see docs/contracts.md [RUN=regexp ARGS=-v]
+interop: ## exchange messages with other languages' software; see docs/interop.md [RUN=regexp ARGS=-v]
 	internal/interop/run -run '$(value RUN)' $(ARGS)
 
 build: ## compile everything without cgo
 	CGO_ENABLED=0 go build $(PKG)
+
+dist: ## build static binaries of the ferry command into dist/ [PLATFORMS=linux/amd64]
+	@internal/cmd/dist.sh $(PLATFORMS)
+
+install-check: ## go get and go install HEAD from outside the checkout, by git and by module zip
+	@internal/cmd/install-check.sh
+
+api: ## add new exports, commands and flags to the promises; see docs/compatibility.md
+	FERRY_RECORD_API=true go test -count=1 -run AsPromised ./internal/api ./cmd/ferry
 
 vet: ## run go vet
 	go vet $(PKG)
