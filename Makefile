@@ -5,7 +5,7 @@ RUN     ?=
 SERVERS ?= all
 ARGS    ?=
 
-PLATFORMS ?= linux/amd64 linux/arm64 darwin/amd64 darwin/arm64 windows/amd64
+PLATFORMS ?= linux/amd64 linux/arm64 darwin/arm64 windows/amd64
 
 LINT_VERSION := 2.15.0
 servers := go run ./internal/cmd/servers
