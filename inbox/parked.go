@@ -29,8 +29,8 @@ type ParkedKey struct {
 // Stats sums up what is parked, for all subscriptions.
 type Stats struct {
 	Keys, Messages int
-	// Oldest is the age of the message parked longest, or 0.
-	Oldest time.Duration
+	// OldestAge is the age of the message parked longest, or 0.
+	OldestAge time.Duration
 }
 
 // Parked lists the parked keys of all subscriptions, in no useful order. It reads

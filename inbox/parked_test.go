@@ -66,7 +66,7 @@ func TestPoisonAndItsHundredSuccessorsSurviveARestartAndRedriveInOrder(t *testin
 			behind = append(behind, m.ID)
 		}
 		stats, err := w.in.Stats(t.Context())
-		if !slices.Equal(behind, all[1:]) || stats.Keys != 1 || stats.Messages != 101 || stats.Oldest <= 0 || err != nil {
+		if !slices.Equal(behind, all[1:]) || stats.Keys != 1 || stats.Messages != 101 || stats.OldestAge <= 0 || err != nil {
 			t.Errorf("behind it are %q, and the stats are %+v, %v", behind, stats, err)
 		}
 

@@ -18,7 +18,7 @@ var ErrNotParked = core.ErrNotParked
 // Backlog describes the rows that have not been sent.
 type Backlog struct {
 	// Pending rows are due, Scheduled ones wait for their DeliverAt, Parked ones
-	// for Retry or Drop, and Held ones for a row of their key that failed.
+	// for Redrive or Discard, and Held ones for a row of their key that failed.
 	Pending, Scheduled, Parked, Held int64
 	// OldestAge is how long the oldest row has been due, parked or not. Alert on it.
 	OldestAge time.Duration
@@ -30,9 +30,9 @@ func (o *Outbox) Backlog(ctx context.Context) (Backlog, error) {
 	return Backlog(b), err
 }
 
-// Parked is a row that the relay has given up on. Later rows of its key wait behind it.
-type Parked struct {
-	// Seq identifies the row to Retry and Drop.
+// ParkedRow is a row that the relay has given up on. Later rows of its key wait behind it.
+type ParkedRow struct {
+	// Seq identifies the row to Redrive and Discard.
 	Seq   int64
 	Topic string
 	// Message has only its ID, Key, Type and Body if the stored envelope cannot be read.
@@ -42,17 +42,17 @@ type Parked struct {
 	Error string
 }
 
-// Parked yields the parked rows, oldest first, or ends with an error. The loop may call Retry and Drop.
-func (o *Outbox) Parked(ctx context.Context) iter.Seq2[Parked, error] {
-	return func(yield func(Parked, error) bool) {
+// Parked yields the parked rows, oldest first, or ends with an error. The loop may call Redrive and Discard.
+func (o *Outbox) Parked(ctx context.Context) iter.Seq2[ParkedRow, error] {
+	return func(yield func(ParkedRow, error) bool) {
 		for after := int64(0); ; {
 			page, err := o.core().Parked(ctx, after, parkedPage)
 			if err != nil {
-				yield(Parked{}, err)
+				yield(ParkedRow{}, err)
 				return
 			}
 			for _, p := range page {
-				if after = p.Seq; !yield(Parked(p), nil) {
+				if after = p.Seq; !yield(ParkedRow(p), nil) {
 					return
 				}
 			}
@@ -63,8 +63,8 @@ func (o *Outbox) Parked(ctx context.Context) iter.Seq2[Parked, error] {
 	}
 }
 
-// Retry gives a parked row fresh attempts. Once it is confirmed, the rest of its key follows in order.
-func (o *Outbox) Retry(ctx context.Context, seq int64) error { return o.core().Retry(ctx, seq) }
+// Redrive gives a parked row fresh attempts. Once it is confirmed, the rest of its key follows in order.
+func (o *Outbox) Redrive(ctx context.Context, seq int64) error { return o.core().Redrive(ctx, seq) }
 
-// Drop deletes a parked row for good, and lets the rest of its key go.
-func (o *Outbox) Drop(ctx context.Context, seq int64) error { return o.core().Drop(ctx, seq) }
+// Discard deletes a parked row for good, and lets the rest of its key go.
+func (o *Outbox) Discard(ctx context.Context, seq int64) error { return o.core().Discard(ctx, seq) }

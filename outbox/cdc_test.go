@@ -61,12 +61,12 @@ func TestCDCKeepsCommitOrderBehindAParkedRow(t *testing.T) {
 		r.awaitBacklog(outbox.Backlog{Parked: 1, Held: 6})
 
 		r.tap.refuse("a", "2", broker.ErrTooLarge) // the rest is released, and held again
-		must(t, r.Retry(t.Context(), r.parked()[0].Seq))
+		must(t, r.Redrive(t.Context(), r.parked()[0].Seq))
 		r.commit(numbered("a", 7, 8)...)
 		eventually(t, "the first has arrived", func() bool { return r.tap.count() > 1 })
 		r.awaitBacklog(outbox.Backlog{Parked: 1, Held: 5})
 		r.tap.fault.Store(nil)
-		must(t, r.Retry(t.Context(), r.parked()[0].Seq))
+		must(t, r.Redrive(t.Context(), r.parked()[0].Seq))
 		r.awaitEmpty()
 		r.tap.wantExactly(t, "a", upTo(8)...)
 	})

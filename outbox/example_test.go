@@ -97,8 +97,8 @@ func ExampleOutbox_In_scheduled() {
 func ExampleOutbox_Parked() {
 	for p, err := range ob.Parked(ctx) {
 		if err == nil {
-			log.Printf("retrying %s on %s, which failed with %s", p.Message.ID, p.Topic, p.Error)
-			err = ob.Retry(ctx, p.Seq)
+			log.Printf("redriving %s on %s, which failed with %s", p.Message.ID, p.Topic, p.Error)
+			err = ob.Redrive(ctx, p.Seq)
 		}
 		if err != nil {
 			log.Fatal(err)

@@ -172,7 +172,7 @@ func (r *rig) awaitBacklog(want outbox.Backlog) {
 
 func (r *rig) awaitEmpty() { r.t.Helper(); r.awaitBacklog(outbox.Backlog{}) }
 
-func (r *rig) parked() (list []outbox.Parked) {
+func (r *rig) parked() (list []outbox.ParkedRow) {
 	for p, err := range r.Parked(r.t.Context()) {
 		must(r.t, err)
 		list = append(list, p)

@@ -75,7 +75,7 @@ type Outbox core.Outbox
 // New checks the configuration, without touching the database.
 func New(db *sql.DB, cfg Config) (*Outbox, error) {
 	if db == nil {
-		return nil, errors.New("outbox: the database is nil: give New one from sql.Open")
+		return nil, errors.New("ferry: outbox: the database is nil: give New one from sql.Open")
 	}
 	o, err := core.New(sqlstore.SQLDB{DB: db}, dialer(db), core.Config(cfg))
 	return (*Outbox)(o), err

@@ -128,7 +128,7 @@ func TestTableNameStaysText(t *testing.T) {
 		r.commit(append(numbered("a", 0, 3), &broker.Message{Key: "b", DeliverAt: time.Now().Add(time.Second)})...)
 		r.relay()
 		r.awaitBacklog(outbox.Backlog{Parked: 1, Held: 2})
-		must(t, r.Drop(t.Context(), r.parked()[0].Seq))
+		must(t, r.Discard(t.Context(), r.parked()[0].Seq))
 		r.awaitEmpty()
 		r.tap.wantExactly(t, "a", 1, 2)
 	})

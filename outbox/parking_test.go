@@ -35,18 +35,18 @@ func TestUnsendableRowIsParkedAndHoldsUpOnlyItsKey(t *testing.T) {
 			t.Fatalf("parked: %+v", p)
 		}
 
-		must(t, r.Retry(t.Context(), p.Seq))
+		must(t, r.Redrive(t.Context(), p.Seq))
 		eventually(t, "it is tried again", func() bool { return attempts.Load() == 2 })
 		r.awaitBacklog(outbox.Backlog{Parked: 1, Held: 100})
 
 		r.tap.fault.Store(nil)
-		must(t, r.Retry(t.Context(), p.Seq))
+		must(t, r.Redrive(t.Context(), p.Seq))
 		for n := 101; n < 120; n++ { // live arrivals must not overtake those being released
 			r.commit(numbered("bad", n, n+1)...)
 		}
 		r.awaitEmpty()
 		r.tap.wantExactly(t, "bad", upTo(120)...)
-		for _, err := range []error{r.Retry(t.Context(), p.Seq), r.Drop(t.Context(), p.Seq)} {
+		for _, err := range []error{r.Redrive(t.Context(), p.Seq), r.Discard(t.Context(), p.Seq)} {
 			if !errors.Is(err, outbox.ErrNotParked) {
 				t.Errorf("a row that is gone gave %v", err)
 			}
@@ -66,7 +66,7 @@ func TestRejectedRowBacksOffThenParks(t *testing.T) {
 		if p := r.parked()[0]; p.Attempts != 3 || attempts.Load() != 3 || time.Since(began) < 2*wait {
 			t.Errorf("parked after %v and %d sends: %+v", time.Since(began), attempts.Load(), p)
 		}
-		must(t, r.Drop(t.Context(), r.parked()[0].Seq))
+		must(t, r.Discard(t.Context(), r.parked()[0].Seq))
 		r.awaitEmpty()
 		r.tap.wantExactly(t, "a", 0, 2, 3)
 	})
@@ -93,7 +93,7 @@ func TestDropRacesWithArrivals(t *testing.T) {
 		dropped := 0
 		eventually(t, "every bad row is dropped", func() bool {
 			for _, p := range r.parked() {
-				must(t, r.Drop(t.Context(), p.Seq))
+				must(t, r.Discard(t.Context(), p.Seq))
 				dropped++
 			}
 			return dropped == rounds
@@ -113,7 +113,7 @@ func TestManyParkedRowsAreListedAndRetried(t *testing.T) {
 		r.awaitBacklog(outbox.Backlog{Parked: 150})
 		r.tap.fault.Store(nil)
 		for p, err := range r.Parked(t.Context()) {
-			must(t, errors.Join(err, r.Retry(t.Context(), p.Seq)))
+			must(t, errors.Join(err, r.Redrive(t.Context(), p.Seq)))
 		}
 		r.awaitEmpty()
 		if n := r.tap.count(); n != 150 {

@@ -39,7 +39,7 @@ func TestLateCommitsAreNotSkipped(t *testing.T) {
 		}
 		r.awaitBacklog(outbox.Backlog{Parked: 1, Held: rounds - 2})
 		r.tap.fault.Store(nil)
-		must(t, r.Retry(t.Context(), r.parked()[0].Seq))
+		must(t, r.Redrive(t.Context(), r.parked()[0].Seq))
 		r.awaitEmpty()
 		for k := range keys {
 			wantInOrder(t, "a key", r.tap.arrivals()[fmt.Sprint("key-", k)], rounds)
@@ -168,7 +168,7 @@ func TestDumpRestoredIntoANewClusterLosesNothing(t *testing.T) {
 			r.started()
 			r.commit(numbered("a", 35, 40)...)
 			r.awaitBacklog(outbox.Backlog{Parked: 1, Held: 3})
-			must(t, r.Retry(t.Context(), r.parked()[0].Seq))
+			must(t, r.Redrive(t.Context(), r.parked()[0].Seq))
 			r.awaitEmpty()
 			wantInOrder(t, "a", r.tap.arrivals()["a"], 40)
 			wantInOrder(t, "parked", r.tap.arrivals()["parked"], 4)

@@ -196,7 +196,7 @@ func (f *outboxFlags) retryCommand() *cobra.Command {
 // retryRows retries the rows given, or without any, all that are parked.
 func retryRows(ctx context.Context, ob *outbox.Outbox, rows []int64) (n int, err error) {
 	for _, seq := range rows {
-		if err := ob.Retry(ctx, seq); err != nil {
+		if err := ob.Redrive(ctx, seq); err != nil {
 			return n, err
 		}
 		n++
@@ -206,7 +206,7 @@ func retryRows(ctx context.Context, ob *outbox.Outbox, rows []int64) (n int, err
 	}
 	for p, err := range ob.Parked(ctx) {
 		if err == nil {
-			err = ob.Retry(ctx, p.Seq)
+			err = ob.Redrive(ctx, p.Seq)
 		}
 		if err == nil {
 			n++

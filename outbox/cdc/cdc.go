@@ -60,11 +60,11 @@ var slotName = regexp.MustCompile(`^[a-z0-9_]{0,63}$`)
 // rights are wrong, or the bus is closed.
 func Relay(ctx context.Context, bus *broker.Bus, cfg Config) error {
 	if !slotName.MatchString(cfg.Slot) {
-		return fmt.Errorf("outbox: Config.Slot is %q: use up to 63 lower-case letters, digits and '_'", cfg.Slot)
+		return fmt.Errorf("ferry: outbox: Config.Slot is %q: use up to 63 lower-case letters, digits and '_'", cfg.Slot)
 	}
 	poolCfg, err := pgxpool.ParseConfig(cfg.URL)
 	if cfg.URL == "" || err != nil { // pgx's error quotes the URL, and may not find the password in a malformed one
-		return errors.New("outbox: Config.URL is empty or malformed: use postgres://user:password@host:5432/database")
+		return errors.New("ferry: outbox: Config.URL is empty or malformed: use postgres://user:password@host:5432/database")
 	}
 	// Plans are made afresh and by index, since statistics lag behind an outbox.
 	conn := poolCfg.ConnConfig
@@ -75,7 +75,7 @@ func Relay(ctx context.Context, bus *broker.Bus, cfg Config) error {
 	}
 	pool, err := pgxpool.NewWithConfig(ctx, poolCfg)
 	if err != nil {
-		return fmt.Errorf("outbox: %w", err)
+		return fmt.Errorf("ferry: outbox: %w", err)
 	}
 	defer pool.Close()
 

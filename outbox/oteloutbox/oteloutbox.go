@@ -39,7 +39,7 @@ type Config struct {
 // A count that fails, or takes over 5s, reports its error and no values.
 func Register(source Source, cfg Config) (metric.Registration, error) {
 	if source == nil {
-		return nil, errors.New("oteloutbox: the outbox is nil: give Register one from outbox.New")
+		return nil, errors.New("ferry: outbox: the outbox is nil: give Register one from outbox.New")
 	}
 	if cfg.MeterProvider == nil {
 		cfg.MeterProvider = otel.GetMeterProvider()
@@ -50,7 +50,7 @@ func Register(source Source, cfg Config) (metric.Registration, error) {
 	age, ageErr := meter.Float64ObservableGauge("ferry.outbox.oldest.age",
 		metric.WithUnit("s"), metric.WithDescription("Time that the oldest row has been due."))
 	if err := errors.Join(rowsErr, ageErr); err != nil {
-		return nil, fmt.Errorf("oteloutbox: %w", err)
+		return nil, fmt.Errorf("ferry: outbox: %w", err)
 	}
 	common := metric.WithAttributes(slices.Clone(cfg.Attributes)...)
 	return meter.RegisterCallback(func(ctx context.Context, o metric.Observer) error {

@@ -25,10 +25,10 @@ type Outbox struct{ *outbox.Outbox }
 // connection beyond the pool's limit.
 func New(pool *pgxpool.Pool, cfg outbox.Config) (*Outbox, error) {
 	if pool == nil {
-		return nil, errors.New("outbox: the pool is nil: give New one from pgxpool.New")
+		return nil, errors.New("ferry: outbox: the pool is nil: give New one from pgxpool.New")
 	}
 	if cfg.Dialect != 0 && cfg.Dialect != outbox.Postgres {
-		return nil, fmt.Errorf("outbox: Config.Dialect is %v and pgx speaks only to PostgreSQL: use package outbox", cfg.Dialect)
+		return nil, fmt.Errorf("ferry: outbox: Config.Dialect is %v and pgx speaks only to PostgreSQL: use package outbox", cfg.Dialect)
 	}
 	cfg.Dialect = outbox.Postgres
 	o, err := core.New(pgxstore.DB{Pool: pool}, dialer(pool), core.Config(cfg))

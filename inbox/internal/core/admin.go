@@ -31,7 +31,7 @@ type ParkedKey struct {
 // Stats mirrors inbox.Stats.
 type Stats struct {
 	Keys, Messages int
-	Oldest         time.Duration
+	OldestAge      time.Duration
 }
 
 func (d digest) ref() string { return hex.EncodeToString(d[:]) }
@@ -175,6 +175,6 @@ func (in *Inbox) Stats(ctx context.Context) (Stats, error) {
 	var age sql.NullInt64
 	_, err := sqlstore.QueryRow(ctx, in.store.pool,
 		in.store.SQL("SELECT COUNT(DISTINCT key_id), COUNT(*), {now} - MIN(parked_at) FROM {table_parked}"), nil, &stats.Keys, &stats.Messages, &age)
-	stats.Oldest = time.Duration(age.Int64) * time.Microsecond
+	stats.OldestAge = time.Duration(age.Int64) * time.Microsecond
 	return stats, wrap(err)
 }

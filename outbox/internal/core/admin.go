@@ -32,13 +32,13 @@ func (o *Outbox) Backlog(ctx context.Context) (Backlog, error) {
 	var b Backlog
 	var all, age int64
 	if _, err := sqlstore.QueryRow(ctx, o.db, o.table.SQL(query), nil, &all, &b.Scheduled, &b.Parked, &b.Held, &age); err != nil {
-		return Backlog{}, fmt.Errorf("outbox: counting the rows of %q: %w", o.table, err)
+		return Backlog{}, fmt.Errorf("ferry: outbox: counting the rows of %q: %w", o.table, err)
 	}
 	b.Pending, b.OldestAge = all-b.Scheduled-b.Parked-b.Held, time.Duration(max(age, 0))*time.Microsecond
 	return b, nil
 }
 
-// Parked is outbox.Parked, which documents it.
+// Parked is outbox.ParkedRow, which documents it.
 type Parked struct {
 	Seq      int64
 	Topic    string
@@ -68,21 +68,21 @@ func (o *Outbox) Parked(ctx context.Context, after int64, limit int) (list []Par
 		return nil
 	})
 	if err != nil {
-		return nil, fmt.Errorf("outbox: listing the parked rows of %q: %w", o.table, err)
+		return nil, fmt.Errorf("ferry: outbox: listing the parked rows of %q: %w", o.table, err)
 	}
 	return list, nil
 }
 
-// Retry makes a parked row ready. It blocks its key until it is confirmed.
-func (o *Outbox) Retry(ctx context.Context, seq int64) error {
+// Redrive makes a parked row ready. It blocks its key until it is confirmed.
+func (o *Outbox) Redrive(ctx context.Context, seq int64) error {
 	n, err := o.db.Exec(ctx, o.table.SQL("UPDATE "+o.using("PRIMARY")+" SET "+requeue+", attempts = 0 WHERE state = 'parked' AND seq = ?"), seq)
-	return o.unparked("retrying", seq, n > 0, err)
+	return o.unparked("redriving", seq, n > 0, err)
 }
 
-// Drop deletes a parked row, and releases its key.
-func (o *Outbox) Drop(ctx context.Context, seq int64) error {
+// Discard deletes a parked row, and releases its key.
+func (o *Outbox) Discard(ctx context.Context, seq int64) error {
 	n, err := o.remove(ctx, fmt.Sprintf("state = 'parked' AND seq = %d", seq))
-	return o.unparked("dropping", seq, n > 0, err)
+	return o.unparked("discarding", seq, n > 0, err)
 }
 
 func (o *Outbox) unparked(doing string, seq int64, found bool, err error) error {
@@ -90,7 +90,7 @@ func (o *Outbox) unparked(doing string, seq int64, found bool, err error) error 
 		err = ErrNotParked
 	}
 	if err != nil {
-		return fmt.Errorf("outbox: %s row %d of %q: %w", doing, seq, o.table, err)
+		return fmt.Errorf("ferry: outbox: %s row %d of %q: %w", doing, seq, o.table, err)
 	}
 	o.bell.ring(allShards)
 	return nil

@@ -68,15 +68,15 @@ func New(db sqlstore.DB, dial Dialer, cfg Config) (*Outbox, error) {
 	}
 	switch {
 	case cfg.Source == "":
-		return nil, errors.New("outbox: Config.Source is empty: give the service's name")
+		return nil, errors.New("ferry: outbox: Config.Source is empty: give the service's name")
 	case cfg.MaxMessageBytes < 0, cfg.MaxAttempts < 0:
-		return nil, errors.New("outbox: Config.MaxMessageBytes or MaxAttempts is negative: use 0 for the default")
+		return nil, errors.New("ferry: outbox: Config.MaxMessageBytes or MaxAttempts is negative: use 0 for the default")
 	case cfg.PollInterval != 0 && cfg.PollInterval < time.Millisecond:
-		return nil, fmt.Errorf("outbox: Config.PollInterval is %v: use at least 1ms, or 0 for the default", cfg.PollInterval)
+		return nil, fmt.Errorf("ferry: outbox: Config.PollInterval is %v: use at least 1ms, or 0 for the default", cfg.PollInterval)
 	case cfg.BatchSize < 0, cfg.BatchSize > 4096:
-		return nil, fmt.Errorf("outbox: Config.BatchSize is %d: use 1 to 4096, or 0 for the default", cfg.BatchSize)
+		return nil, fmt.Errorf("ferry: outbox: Config.BatchSize is %d: use 1 to 4096, or 0 for the default", cfg.BatchSize)
 	case cfg.Lease != 0 && cfg.Lease < 100*time.Millisecond:
-		return nil, fmt.Errorf("outbox: Config.Lease is %v: use at least 100ms, or 0 for the default", cfg.Lease)
+		return nil, fmt.Errorf("ferry: outbox: Config.Lease is %v: use at least 100ms, or 0 for the default", cfg.Lease)
 	}
 	cfg.MaxMessageBytes = cmp.Or(cfg.MaxMessageBytes, 960<<10)
 	cfg.BatchSize = cmp.Or(cfg.BatchSize, 256)
@@ -124,7 +124,7 @@ func wrap(err error) error {
 	if err == nil {
 		return nil
 	}
-	return fmt.Errorf("outbox: %w", err)
+	return fmt.Errorf("ferry: outbox: %w", err)
 }
 
 // doubling is the wait after the nth failure, from 1.

@@ -130,7 +130,7 @@ func (o *Outbox) setAside(ctx context.Context, failed []failure) error {
 	for f, rows := range alike {
 		log := o.cfg.Logger.With("topic", rows[0].topic, "seq", rows[0].seq, "rows", len(rows), "attempts", f.attempts, "error", f.cause)
 		if f.parked {
-			log.Error("ferry: outbox rows are parked, and their keys wait until they are retried or dropped")
+			log.Error("ferry: outbox rows are parked, and their keys wait until they are redriven or discarded")
 		} else {
 			log.Warn("ferry: outbox rows were not confirmed, and will be sent again", "after", f.wait)
 		}

@@ -21,7 +21,7 @@ var ErrSetup = errors.New("the relay cannot run")
 // thus holds no shards, and leaves them to replicas that can.
 func (o *Outbox) Supervise(ctx context.Context, bus *broker.Bus, session func(context.Context) error) error {
 	if bus == nil {
-		return errors.New("outbox: the bus is nil: give the relay one from broker.Open")
+		return errors.New("ferry: outbox: the bus is nil: give the relay one from broker.Open")
 	}
 	var logged string
 	for failures := 1; ; failures++ {

@@ -40,7 +40,7 @@ func (o *Outbox) In(exec Exec) broker.Publisher {
 func (o *Outbox) insert(ctx context.Context, topic string, msgs ...*broker.Message) error {
 	exec, _ := ctx.Value(execKey{o}).(Exec)
 	if exec == nil {
-		return errors.New("outbox: there is no transaction: give In one, and have middleware pass its context on")
+		return errors.New("ferry: outbox: there is no transaction: give In one, and have middleware pass its context on")
 	}
 	envelopes := make([][]byte, len(msgs))
 	for i, m := range msgs {
@@ -77,7 +77,7 @@ func (o *Outbox) insert(ctx context.Context, topic string, msgs ...*broker.Messa
 		rows, bytes = rows+1, bytes+len(envelopes[i])+len(m.Body)
 		if rows == maxInsertRows || bytes >= maxInsertBytes || i == len(msgs)-1 {
 			if err := exec(ctx, o.insertSQL(rows), args...); err != nil {
-				return fmt.Errorf("outbox: inserting into %q: %w", o.table, err)
+				return fmt.Errorf("ferry: outbox: inserting into %q: %w", o.table, err)
 			}
 			args, rows, bytes = nil, 0, 0
 		}
