@@ -18,14 +18,14 @@ type Member struct {
 	consumer *Consumer
 }
 
-// Replay handles a message that was kept outside the broker as if it had just
+// Redrive handles a message that was kept outside the broker as if it had just
 // arrived: on the subscription's workers, through all of its middleware, with
 // its retries and dead-lettering. Order is up to the caller. It returns nil where
 // a delivery would have been acknowledged.
 //
 // The context must derive from that of Middleware.Run. Its values reach Handle,
 // Observe and Policy.Park, and its end lets a running attempt finish, as a drain does.
-func (m Member) Replay(ctx context.Context, message *Message, from Position) error {
+func (m Member) Redrive(ctx context.Context, message *Message, from Position) error {
 	r := m.consumer.bus.layout.Encode(new(message.envelope()))
 	d := driver.Delivery{Key: r.Key, Route: r.Route, Headers: r.Headers, Body: r.Body, Position: from}
 	return m.consumer.id.wrap(m.consumer.engine.Replay(ctx, d))

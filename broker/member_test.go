@@ -50,7 +50,7 @@ func TestReplayFollowsThePolicyInPlace(t *testing.T) {
 			Observe: func(ctx context.Context, e broker.Event) { note(ctx, e.Step) },
 			Run: func(ctx context.Context, m broker.Member) {
 				ctx = context.WithValue(ctx, mark{}, "x")
-				note(ctx, m.Replay(ctx, &broker.Message{ID: "1", Key: "k", Body: []byte("a")}, broker.Position{Offset: 7}))
+				note(ctx, m.Redrive(ctx, &broker.Message{ID: "1", Key: "k", Body: []byte("a")}, broker.Position{Offset: 7}))
 			},
 		}, func(ctx context.Context, m *broker.Message) error {
 			m.Body[0] = 'b'
@@ -69,12 +69,12 @@ func TestDrainEndsAnUnfinishedReplayAndWaitsForRun(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var result error
 		runBeside(t, broker.Middleware{Run: func(ctx context.Context, m broker.Member) {
-			err := m.Replay(ctx, &broker.Message{ID: "1"}, broker.Position{})
+			err := m.Redrive(ctx, &broker.Message{ID: "1"}, broker.Position{})
 			time.Sleep(time.Second)
 			result = err
 		}}, func(context.Context, *broker.Message) error { return broker.Defer(errors.New("later"), time.Hour) })
 		if !errors.Is(result, context.DeadlineExceeded) {
-			t.Errorf("Replay gave %v, want the end of its context", result)
+			t.Errorf("Redrive gave %v, want the end of its context", result)
 		}
 	})
 }

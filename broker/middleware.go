@@ -75,9 +75,9 @@ type Policy struct {
 	Burst int
 	// Breaker is off by default. middleware.Breaker turns it on.
 	Breaker Breaker
-	// DropsRepeats is set by middleware that remembers successes outside the
+	// DropsDuplicates is set by middleware that remembers successes outside the
 	// broker and skips them when they come again, which exactly-once refuses.
-	DropsRepeats bool
+	DropsDuplicates bool
 
 	refusal error
 }
@@ -104,11 +104,11 @@ type Action uint8
 
 const (
 	// ActionDeadLetter copies it to the dead-letter topic, then acknowledges it.
-	ActionDeadLetter = Action(engine.Route)
+	ActionDeadLetter = Action(engine.ActionDeadLetter)
 	// ActionDiscard logs it and acknowledges it.
-	ActionDiscard = Action(engine.Drop)
+	ActionDiscard = Action(engine.ActionDiscard)
 	// ActionPause keeps it, and starts no more handlers until Consumer.Resume.
-	ActionPause = Action(engine.Pause)
+	ActionPause = Action(engine.ActionPause)
 )
 
 // Step is a kind of Event.

@@ -50,7 +50,7 @@ func (c *Consumer) stageOutputs(cfg *engine.Config, p *Policy) error {
 	if !ok || !group.Stages() {
 		return nil
 	}
-	if p.DropsRepeats {
+	if p.DropsDuplicates {
 		return driver.Errorf(ErrUnsupported, "exactly-once cannot be combined with middleware.Idempotent or an inbox, "+
 			"which would drop a message whose transaction was aborted, and so its outputs: remove one or the other")
 	}

@@ -39,7 +39,7 @@ func (b *Bus) Transact(ctx context.Context, fn func(tx Publisher) error) error {
 		switch err := transactor.Transact(ctx, outputs); {
 		case err == nil:
 			return nil
-		case !driver.Rejected(err):
+		case !driver.IsRejected(err):
 			return fmt.Errorf("ferry: transaction: %w", send.Unknown(err))
 		case !errors.Is(err, ErrUnavailable) || !backoff.Sleep(ctx, backoff.Delay(tries, 20*time.Millisecond, time.Second)):
 			return fmt.Errorf("ferry: transaction: %w", send.Rejected(errors.Join(err, ctx.Err())))

@@ -114,7 +114,7 @@ func (d *Driver) batchLimit(topic string) int32 {
 	return int32(max(512, cmp.Or(d.limits[topic], defaultMessageBytes)))
 }
 
-// Traits does not claim Prefix. When a batch fails, the client fails what it
+// Traits does not claim KeepsOrder. When a batch fails, the client fails what it
 // has buffered for that partition, but goes on to send what it is given next,
 // and that can be the rest of the same Send.
 func (s *sender) Traits() driver.Traits {

@@ -98,7 +98,7 @@ func TestRecordStoredBehindATimeoutIsUnknownAndHarmsNoOther(t *testing.T) {
 	go func() { a <- c.send(ctx, s, "A") }()
 	eventually(t, "A to be stored", func() bool { return timeouts.Hits() > 0 })
 	cancel()
-	if err := await(t, "A's outcome", a); err == nil || driver.Rejected(err) {
+	if err := await(t, "A's outcome", a); err == nil || driver.IsRejected(err) {
 		t.Fatalf("A gave %v, want an unknown outcome", err)
 	}
 	timeouts.Remove()
@@ -123,7 +123,7 @@ func TestLostRepliesAreUnknownAndStoredOnce(t *testing.T) {
 	go func() { a <- c.send(ctx, s, "A") }()
 	c.read(c.topic, 2)
 	cancel()
-	if err := await(t, "A's outcome", a); err == nil || driver.Rejected(err) {
+	if err := await(t, "A's outcome", a); err == nil || driver.IsRejected(err) {
 		t.Fatalf("A gave %v, want an unknown outcome", err)
 	}
 	link.Cut()

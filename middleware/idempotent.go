@@ -15,25 +15,25 @@ import (
 	"github.com/ferry/ferry/broker"
 )
 
-// ClaimState is a store's answer to Claim.
-type ClaimState uint8
+// KeyState is a store's answer to Acquire.
+type KeyState uint8
 
 const (
-	// Claimed means that the caller now holds the key.
-	Claimed ClaimState = iota + 1
-	// Busy means that another token holds it.
-	Busy
-	// Done means that it was completed within its TTL.
-	Done
+	// KeyAcquired means that the caller now holds the key.
+	KeyAcquired KeyState = iota + 1
+	// KeyBusy means that another token holds it.
+	KeyBusy
+	// KeyDone means that it was completed within its TTL.
+	KeyDone
 )
 
 // IdempotencyStore remembers which keys are being handled and which are done.
 // Each method is atomic. Keys and tokens are short and printable. Prove a store
 // with conformance.RunIdempotencyStore.
 type IdempotencyStore interface {
-	// Claim gives a free key to the token until the lease ends. It does not wait.
-	// Claiming again with the same token is Claimed.
-	Claim(ctx context.Context, key, token string, lease time.Duration) (ClaimState, error)
+	// Acquire gives a free key to the token until the lease ends. It does not wait.
+	// Acquiring again with the same token is KeyAcquired.
+	Acquire(ctx context.Context, key, token string, lease time.Duration) (KeyState, error)
 	// Complete marks the key as done for ttl, even if the token's lease has ended.
 	Complete(ctx context.Context, key, token string, ttl time.Duration) error
 	// Release frees the key if the token still holds it.
@@ -75,7 +75,7 @@ func Idempotent(cfg IdempotentConfig) broker.Middleware {
 	}
 	return broker.Middleware{
 		Policy: func(p *broker.Policy) {
-			p.DropsRepeats = true
+			p.DropsDuplicates = true
 			if cfg.Store == nil || cfg.TTL < 0 {
 				p.Refuse(errors.New("middleware.IdempotentConfig needs a Store, such as NewMemoryStore, and a TTL that is not negative"))
 			}
@@ -94,12 +94,12 @@ func (cfg *IdempotentConfig) handle(ctx context.Context, m *broker.Message, next
 	case err != nil:
 		cfg.finish(ctx, key, token, false) // the claim may have gone through
 		return broker.Defer(fmt.Errorf("the idempotency store: %w", err), time.Second)
-	case state == Done:
+	case state == KeyDone:
 		if cfg.OnDuplicate != nil {
 			cfg.OnDuplicate(ctx, m)
 		}
 		return nil
-	case state != Claimed:
+	case state != KeyAcquired:
 		return broker.Defer(errors.New("a duplicate is still being handled"), inPlaceWait)
 	}
 	succeeded := false
@@ -136,21 +136,21 @@ func (cfg *IdempotentConfig) key(d broker.Delivery, m *broker.Message) (string, 
 
 // claim asks until the key is not busy. Under a deadline it soon gives up, so
 // that waiting holds no worker for long and leaves the handler its time.
-func (cfg *IdempotentConfig) claim(ctx context.Context, key, token string) (ClaimState, error) {
+func (cfg *IdempotentConfig) claim(ctx context.Context, key, token string) (KeyState, error) {
 	deadline, bounded := ctx.Deadline()
 	lease, giveUp := time.Minute, time.Time{}
 	if bounded {
 		lease, giveUp = time.Until(deadline)+time.Second, time.Now().Add(min(inPlaceWait, time.Until(deadline)/10))
 	}
 	for wait := time.Millisecond; ; wait = min(2*wait, 100*time.Millisecond) {
-		state, err := cfg.Store.Claim(ctx, key, token, max(lease, time.Second))
-		if err != nil || state != Busy || (bounded && time.Now().After(giveUp)) {
+		state, err := cfg.Store.Acquire(ctx, key, token, max(lease, time.Second))
+		if err != nil || state != KeyBusy || (bounded && time.Now().After(giveUp)) {
 			return state, err
 		}
 		select {
 		case <-time.After(wait):
 		case <-ctx.Done():
-			return Busy, nil
+			return KeyBusy, nil
 		}
 	}
 }

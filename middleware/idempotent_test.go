@@ -20,8 +20,8 @@ func TestMemoryStore(t *testing.T) { conformance.RunIdempotencyStore(t, middlewa
 
 func TestMemoryStoreForgetsItsOldestSuccessButNoClaim(t *testing.T) {
 	ctx, store := t.Context(), middleware.NewMemoryStore(3)
-	claim := func(key, token string) middleware.ClaimState {
-		state, _ := store.Claim(ctx, key, token, time.Hour)
+	claim := func(key, token string) middleware.KeyState {
+		state, _ := store.Acquire(ctx, key, token, time.Hour)
 		return state
 	}
 	claim("running", "a")
@@ -29,7 +29,7 @@ func TestMemoryStoreForgetsItsOldestSuccessButNoClaim(t *testing.T) {
 		claim(strconv.Itoa(i), "a")
 		_ = store.Complete(ctx, strconv.Itoa(i), "a", time.Hour)
 	}
-	if claim("0", "b") != middleware.Claimed || claim("1", "b") != middleware.Done || claim("running", "b") != middleware.Busy {
+	if claim("0", "b") != middleware.KeyAcquired || claim("1", "b") != middleware.KeyDone || claim("running", "b") != middleware.KeyBusy {
 		t.Error("the wrong key was forgotten")
 	}
 }
@@ -104,11 +104,11 @@ type downStore struct {
 	claimsFrom time.Time
 }
 
-func (s downStore) Claim(ctx context.Context, key, token string, lease time.Duration) (middleware.ClaimState, error) {
+func (s downStore) Acquire(ctx context.Context, key, token string, lease time.Duration) (middleware.KeyState, error) {
 	if time.Now().Before(s.claimsFrom) {
 		return 0, errBoom
 	}
-	return s.IdempotencyStore.Claim(ctx, key, token, lease)
+	return s.IdempotencyStore.Acquire(ctx, key, token, lease)
 }
 
 func (downStore) Complete(context.Context, string, string, time.Duration) error { return errBoom }

@@ -41,18 +41,18 @@ func successOf(e *list.Element) success {
 	return s
 }
 
-func (s *memoryStore) Claim(_ context.Context, key, token string, lease time.Duration) (ClaimState, error) {
+func (s *memoryStore) Acquire(_ context.Context, key, token string, lease time.Duration) (KeyState, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	now := time.Now()
 	if e := s.done[key]; e != nil && now.Before(successOf(e).until) {
-		return Done, nil
+		return KeyDone, nil
 	}
 	if c := s.claims[key]; c.token != token && now.Before(c.until) {
-		return Busy, nil
+		return KeyBusy, nil
 	}
 	s.claims[key] = claim{token, now.Add(lease)}
-	return Claimed, nil
+	return KeyAcquired, nil
 }
 
 func (s *memoryStore) Complete(_ context.Context, key, _ string, ttl time.Duration) error {

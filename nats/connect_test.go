@@ -229,7 +229,7 @@ func TestStoredButUnansweredIsUnknown(t *testing.T) {
 	go func() { result <- errors.Join(s.Send(deadline(t), []driver.Record{{Body: []byte("1")}})...) }()
 	eventually(t, "it is stored", func() bool { return streamInfo(t, direct, "ferry1_t").State.Msgs == 1 })
 	link.Cut()
-	if err := <-result; err == nil || driver.Rejected(err) || errors.Is(err, context.DeadlineExceeded) {
+	if err := <-result; err == nil || driver.IsRejected(err) || errors.Is(err, context.DeadlineExceeded) {
 		t.Errorf("got %v, want an unknown outcome as soon as the link breaks", err)
 	}
 }

@@ -62,9 +62,9 @@ type coreSender struct {
 	space coreSpace
 }
 
-// Traits promises Prefix because one connection is read in order, and Send
+// Traits promises KeepsOrder because one connection is read in order, and Send
 // stops at its first failure.
-func (s *coreSender) Traits() driver.Traits { return driver.Traits{Prefix: true} }
+func (s *coreSender) Traits() driver.Traits { return driver.Traits{KeepsOrder: true} }
 
 func (s *coreSender) Check(r *driver.Record, spare int) error {
 	if s.space.bare == "" {

@@ -41,7 +41,7 @@ func TestPublishesToALostLeaderEndOnceItHasASuccessor(t *testing.T) {
 	for err = send(ctx); err == nil && ctx.Err() == nil; { // SIGSTOP takes a moment
 		err = send(ctx)
 	}
-	if err == nil || driver.Rejected(err) || !strings.Contains(err.Error(), "leader changed") {
+	if err == nil || driver.IsRejected(err) || !strings.Contains(err.Error(), "leader changed") {
 		t.Errorf("got %v, want an unknown outcome that names the election", err)
 	}
 }

@@ -40,13 +40,13 @@ func NewIdempotencyStore(ctx context.Context, d *Driver) (*IdempotencyStore, err
 	return &IdempotencyStore{b}, nil
 }
 
-// Claim implements middleware.IdempotencyStore.
-func (s *IdempotencyStore) Claim(ctx context.Context, key, token string, lease time.Duration) (middleware.ClaimState, error) {
+// Acquire implements middleware.IdempotencyStore.
+func (s *IdempotencyStore) Acquire(ctx context.Context, key, token string, lease time.Duration) (middleware.KeyState, error) {
 	// Most keys are new, so the first try spares a read.
 	for last := (bucketMessage{}); ; {
 		switch err := s.set(ctx, key, heldPrefix+token, lease, &last.Sequence); {
 		case err == nil:
-			return middleware.Claimed, nil
+			return middleware.KeyAcquired, nil
 		case !outdated(err):
 			return 0, fmt.Errorf("nats: claim a key: %w", err)
 		}
@@ -55,9 +55,9 @@ func (s *IdempotencyStore) Claim(ctx context.Context, key, token string, lease t
 		case err != nil:
 			return 0, err
 		case string(last.Data) == doneValue:
-			return middleware.Done, nil
+			return middleware.KeyDone, nil
 		case len(last.Data) > 0 && string(last.Data) != heldPrefix+token:
-			return middleware.Busy, nil
+			return middleware.KeyBusy, nil
 		}
 	}
 }

@@ -27,7 +27,7 @@ type sender struct {
 	picker shard.Picker
 }
 
-// Traits does not promise Prefix: a full stream can refuse one message and take the next.
+// Traits does not promise KeepsOrder: a full stream can refuse one message and take the next.
 func (s *sender) Traits() driver.Traits {
 	return driver.Traits{Delays: s.topic.attached == nil}
 }

@@ -71,7 +71,7 @@ func (s *sender) grow(t topic, names []string) {
 }
 
 func (s *sender) Traits() driver.Traits {
-	return driver.Traits{MaxBatch: maxBatch, MaxSends: maxSends, Prefix: true, Delays: true}
+	return driver.Traits{MaxBatch: maxBatch, MaxSends: maxSends, KeepsOrder: true, Delays: true}
 }
 
 func (s *sender) Check(r *driver.Record, spare int) error {
@@ -159,7 +159,7 @@ func (p *partition) send(ctx context.Context, records []*outgoing) {
 			case out.written:
 				// The cause's kind would claim that the record was not stored.
 				out.err = fmt.Errorf("pulsar: %s did not confirm the message: %s", p.name, err.Error())
-			case driver.Rejected(err):
+			case driver.IsRejected(err):
 				out.err = err
 			default:
 				out.err = driver.Errorf(driver.ErrRejected, "pulsar: not sent to %s, after an earlier message failed: %w", p.name, err)

@@ -74,7 +74,7 @@ func TestSuccessorsOfARefusedRecordAreNotStored(t *testing.T) {
 	records[1].Body = make([]byte, 6<<20)
 
 	errs := sender.Send(deadline(t), records)
-	if len(errs) != 3 || errs[0] != nil || !errors.Is(errs[1], driver.ErrTooLarge) || !driver.Rejected(errs[2]) {
+	if len(errs) != 3 || errs[0] != nil || !errors.Is(errs[1], driver.ErrTooLarge) || !driver.IsRejected(errs[2]) {
 		t.Fatalf("got %v", errs)
 	}
 	send(t, sender, driver.Record{Key: "k0", Body: []byte("next")})
@@ -97,7 +97,7 @@ func TestUnansweredSendIsUnknownAndHarmsNoOther(t *testing.T) {
 	go func() { result <- sender.Send(ctx, []driver.Record{{Key: "k", Body: []byte("A")}}) }()
 	fetch(t, l, 1)
 	cancel()
-	if errs := <-result; len(errs) != 1 || errs[0] == nil || driver.Rejected(errs[0]) {
+	if errs := <-result; len(errs) != 1 || errs[0] == nil || driver.IsRejected(errs[0]) {
 		t.Fatalf("a stored, unconfirmed record was reported as %v", errs)
 	}
 

@@ -31,7 +31,7 @@ func code(err error) int {
 // classify gives the client's error the kind that the engine acts on.
 func classify(err error) error {
 	switch {
-	case err == nil || driver.Rejected(err):
+	case err == nil || driver.IsRejected(err):
 		return err
 	case code(err) == amqp.NotFound:
 		return notFound("%w", err)

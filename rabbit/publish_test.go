@@ -131,7 +131,7 @@ func TestFullQueueRefusesInsteadOfDropping(t *testing.T) {
 	confirmed := 0
 	for ; ; confirmed++ {
 		if errs := s.Send(h.ctx, []driver.Record{{Body: fmt.Append(nil, confirmed)}}); errs != nil {
-			if wantError(t, errs[0], nil, "max_length"); driver.Rejected(errs[0]) {
+			if wantError(t, errs[0], nil, "max_length"); driver.IsRejected(errs[0]) {
 				t.Error("another group may have the message, so its outcome is unknown")
 			}
 			break

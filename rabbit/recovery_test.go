@@ -111,7 +111,7 @@ func TestLostConfirmationIsUnknownAndALongOutageEnds(t *testing.T) {
 	p.Refuse(true)
 	p.Cut()
 	p.DropReplies(false)
-	if errs := receive(t, outcome); len(errs) == 0 || driver.Rejected(errs[0]) {
+	if errs := receive(t, outcome); len(errs) == 0 || driver.IsRejected(errs[0]) {
 		t.Fatalf("a stored message without a confirmation has the outcome %v", errs)
 	}
 

@@ -47,18 +47,18 @@ func TestIdempotencyStoreRecordsSuccessOnAFullServerAndAcrossARestart(t *testing
 	f.grant("+get", "+set", "+del")
 	store := redis.NewIdempotencyStore(f.connect(redis.Config{URL: "redis://ferry:" + secret + "@" + f.server.Addr}).Client())
 	for _, key := range []string{"succeeds", "fails"} {
-		must(store.Claim(t.Context(), key, "first", time.Hour))(t)
+		must(store.Acquire(t.Context(), key, "first", time.Hour))(t)
 	}
 	check(t, f.native.ConfigSet(t.Context(), "maxmemory", "1").Err())
 	check(t, store.Complete(t.Context(), "succeeds", "first", time.Hour))
 	check(t, store.Release(t.Context(), "fails", "first"))
-	_, err := store.Claim(t.Context(), "new", "first", time.Hour)
+	_, err := store.Acquire(t.Context(), "new", "first", time.Hour)
 	wantError(t, err, driver.ErrUnavailable, "maxmemory")
 
 	f.server.Restart()
 	store = redis.NewIdempotencyStore(f.native)
-	wantEqual(t, "states", []middleware.ClaimState{
-		must(store.Claim(t.Context(), "succeeds", "second", time.Hour))(t),
-		must(store.Claim(t.Context(), "fails", "second", time.Hour))(t),
-	}, middleware.Done, middleware.Claimed)
+	wantEqual(t, "states", []middleware.KeyState{
+		must(store.Acquire(t.Context(), "succeeds", "second", time.Hour))(t),
+		must(store.Acquire(t.Context(), "fails", "second", time.Hour))(t),
+	}, middleware.KeyDone, middleware.KeyAcquired)
 }

@@ -34,17 +34,17 @@ func NewIdempotencyStore(client goredis.UniversalClient) *IdempotencyStore {
 	return &IdempotencyStore{link{client: client}}
 }
 
-// Claim implements middleware.IdempotencyStore.
-func (s *IdempotencyStore) Claim(ctx context.Context, key, token string, lease time.Duration) (middleware.ClaimState, error) {
+// Acquire implements middleware.IdempotencyStore.
+func (s *IdempotencyStore) Acquire(ctx context.Context, key, token string, lease time.Duration) (middleware.KeyState, error) {
 	switch state, err := s.run(ctx, "claim a key", claimScript, key, token, lease); {
 	case err != nil:
 		return 0, err
 	case state == "claimed":
-		return middleware.Claimed, nil
+		return middleware.KeyAcquired, nil
 	case state == "done":
-		return middleware.Done, nil
+		return middleware.KeyDone, nil
 	}
-	return middleware.Busy, nil
+	return middleware.KeyBusy, nil
 }
 
 // Complete implements middleware.IdempotencyStore.

@@ -75,7 +75,7 @@ func newChannelSender(d *Driver, topic string, e Existing) *channelSender {
 	return &channelSender{d: d, channel: channel, headers: headersChannel(channel), doing: fmt.Sprintf("publish to %q", topic)}
 }
 
-func (s *channelSender) Traits() driver.Traits { return driver.Traits{Prefix: true} }
+func (s *channelSender) Traits() driver.Traits { return driver.Traits{KeepsOrder: true} }
 
 func (s *channelSender) Check(r *driver.Record, spare int) error {
 	return checkSize(r, spare+longestMark+len(": \n")*len(r.Headers), s.d.cfg.MaxMessageBytes)

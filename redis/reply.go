@@ -47,7 +47,9 @@ type replySender struct {
 	topic, doing string
 }
 
-func (*replySender) Traits() driver.Traits { return driver.Traits{MaxBatch: maxBatch, Prefix: true} }
+func (*replySender) Traits() driver.Traits {
+	return driver.Traits{MaxBatch: maxBatch, KeepsOrder: true}
+}
 
 func (s *replySender) Check(r *driver.Record, spare int) error {
 	return checkSize(r, spare, s.d.cfg.MaxMessageBytes)

@@ -50,7 +50,7 @@ func (s *sender) current() *topic {
 
 // Traits offers no delays on an existing stream, whose readers may not be Ferry's.
 func (s *sender) Traits() driver.Traits {
-	return driver.Traits{MaxBatch: maxBatch, Prefix: true, Delays: !s.current().foreign()}
+	return driver.Traits{MaxBatch: maxBatch, KeepsOrder: true, Delays: !s.current().foreign()}
 }
 
 func (s *sender) Check(r *driver.Record, spare int) error {

@@ -150,7 +150,7 @@ func TestLostConfirmationIsUnknownAndNeverResent(t *testing.T) {
 	eventually(t, "it is stored", func() bool { return f.native.XLen(t.Context(), f.topic).Val() == 2 })
 	p.DropReplies(false)
 	p.Cut()
-	if err := <-result; err == nil || driver.Rejected(err) {
+	if err := <-result; err == nil || driver.IsRejected(err) {
 		t.Fatalf("got %v, want an unknown outcome", err)
 	}
 	f.send(s, "2")
@@ -223,7 +223,7 @@ func TestEvictionPolicyIsWarnedOf(t *testing.T) {
 func TestConfirmationWaitsForReplicas(t *testing.T) {
 	f := private(t, servers.Options{Config: []string{"repl-diskless-sync-delay 0"}})
 	s := f.sender(f.open("shards=1&wait_replicas=1"))
-	if err := f.trySend(s, "0"); err == nil || driver.Rejected(err) || !strings.Contains(err.Error(), "0 of 1 replicas") {
+	if err := f.trySend(s, "0"); err == nil || driver.IsRejected(err) || !strings.Contains(err.Error(), "0 of 1 replicas") {
 		t.Fatalf("got %v, want an unknown outcome for lack of a replica", err)
 	}
 

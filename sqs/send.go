@@ -62,7 +62,7 @@ func (d *Driver) topicSender(t *topic) *sender {
 	}
 }
 
-// Traits has no Prefix, because an entry in the middle of a batch can fail alone.
+// Traits has no KeepsOrder, because an entry in the middle of a batch can fail alone.
 func (s *sender) Traits() driver.Traits {
 	return driver.Traits{MaxBatch: maxBatch, MaxSends: maxSends, Delays: s.delays, MaxDelay: driver.TieredCeiling}
 }

@@ -126,7 +126,7 @@ func TestSendTellsRejectedFromUnknown(t *testing.T) {
 				return tc.answers[min(calls, len(tc.answers))-1](c)
 			})
 			errs := s.Send(r.ctx, numbered(1))
-			if len(errs) != 1 || driver.Rejected(errs[0]) != (tc.kind != nil) || (tc.kind != nil && !errors.Is(errs[0], tc.kind)) {
+			if len(errs) != 1 || driver.IsRejected(errs[0]) != (tc.kind != nil) || (tc.kind != nil && !errors.Is(errs[0], tc.kind)) {
 				t.Errorf("%s: got %v, want kind %v", name, errs, tc.kind)
 			} else if name == "bad signature" && strings.Contains(errs[0].Error(), "SECRET") {
 				t.Errorf("the error quotes the signed request: %v", errs[0])

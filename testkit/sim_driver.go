@@ -54,7 +54,7 @@ type simSender struct {
 	prefix  bool
 }
 
-func (s *simSender) Traits() driver.Traits { return driver.Traits{Prefix: s.prefix, Delays: true} }
+func (s *simSender) Traits() driver.Traits { return driver.Traits{KeepsOrder: s.prefix, Delays: true} }
 
 func (s *simSender) Send(ctx context.Context, records []driver.Record) []error {
 	p := s.process

@@ -21,8 +21,8 @@ var (
 	ErrUnsupported = errors.New("not supported")
 )
 
-// Rejected reports whether an error from Send means that the record was not stored.
-func Rejected(err error) bool {
+// IsRejected reports whether an error from Send means that the record was not stored.
+func IsRejected(err error) bool {
 	return errors.Is(err, ErrRejected) || errors.Is(err, ErrUnavailable) || errors.Is(err, ErrNotFound) ||
 		errors.Is(err, ErrTooLarge) || errors.Is(err, ErrUnsupported)
 }

@@ -62,7 +62,7 @@ type Sender interface {
 
 	// Send writes the records and waits for the broker to confirm them. It
 	// returns nil if all were confirmed, and otherwise one entry for each: nil,
-	// an error for which Rejected is true, or any other error for an unknown
+	// an error for which IsRejected is true, or any other error for an unknown
 	// outcome. The engine retries ErrUnavailable and nothing else.
 	//
 	// The context has a deadline and belongs to no caller. The driver may keep
@@ -77,10 +77,10 @@ type Traits struct {
 	MaxBatch int
 	// MaxSends caps overlapping calls to Send. The default is 4.
 	MaxSends int
-	// Prefix promises that within one Send, no record is stored ahead of or
+	// KeepsOrder promises that within one Send, no record is stored ahead of or
 	// without those of its key that precede it. Without it the engine sends in
 	// waves, with one unconfirmed record for each key of a call.
-	Prefix bool
+	KeepsOrder bool
 	// Instant promises that Send never waits and has no unknown outcome, so it
 	// may be called with the publisher's own context, beyond MaxSends.
 	Instant bool

@@ -151,7 +151,7 @@ type sender struct {
 }
 
 func (*sender) Traits() driver.Traits {
-	return driver.Traits{MaxSends: 1, Prefix: true, Instant: true, Delays: true}
+	return driver.Traits{MaxSends: 1, KeepsOrder: true, Instant: true, Delays: true}
 }
 
 func (*sender) Check(r *driver.Record, spare int) error {

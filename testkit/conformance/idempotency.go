@@ -30,18 +30,18 @@ type storeCase struct {
 	key   string
 }
 
-func (c storeCase) claim(token string, lease time.Duration) middleware.ClaimState {
-	state, err := c.store.Claim(c.Context(), c.key, token, lease)
+func (c storeCase) claim(token string, lease time.Duration) middleware.KeyState {
+	state, err := c.store.Acquire(c.Context(), c.key, token, lease)
 	if err != nil {
-		c.Errorf("Claim: %v", err)
+		c.Errorf("Acquire: %v", err)
 	}
 	return state
 }
 
-func (c storeCase) expect(token string, want middleware.ClaimState, when string) {
+func (c storeCase) expect(token string, want middleware.KeyState, when string) {
 	c.Helper()
 	if got := c.claim(token, time.Hour); got != want {
-		c.Fatalf("%s, Claim gave state %d, want %d", when, got, want)
+		c.Fatalf("%s, Acquire gave state %d, want %d", when, got, want)
 	}
 }
 
@@ -50,7 +50,7 @@ func oneWinner(c storeCase) {
 	var rivals sync.WaitGroup
 	for i := range 16 {
 		rivals.Go(func() {
-			if c.claim("token-"+strconv.Itoa(i), time.Hour) == middleware.Claimed {
+			if c.claim("token-"+strconv.Itoa(i), time.Hour) == middleware.KeyAcquired {
 				winners.Add(1)
 			}
 		})
@@ -61,20 +61,20 @@ func oneWinner(c storeCase) {
 }
 
 func releaseFreesOnlyItsOwn(c storeCase) {
-	c.expect("a", middleware.Claimed, "on a new key")
-	c.expect("a", middleware.Claimed, "with the holder's token")
+	c.expect("a", middleware.KeyAcquired, "on a new key")
+	c.expect("a", middleware.KeyAcquired, "with the holder's token")
 	c.must(c.store.Release(c.Context(), c.key, "b"))
-	c.expect("b", middleware.Busy, "after another token's Release")
+	c.expect("b", middleware.KeyBusy, "after another token's Release")
 	c.must(c.store.Release(c.Context(), c.key, "a"))
-	c.expect("b", middleware.Claimed, "after Release")
+	c.expect("b", middleware.KeyAcquired, "after Release")
 }
 
 func leaseRunsOut(c storeCase) {
 	c.claim("a", 100*time.Millisecond)
-	c.await("the lease to run out", func() bool { return c.claim("b", time.Hour) == middleware.Claimed })
+	c.await("the lease to run out", func() bool { return c.claim("b", time.Hour) == middleware.KeyAcquired })
 	c.must(c.store.Complete(c.Context(), c.key, "a", time.Hour))
 	c.must(c.store.Release(c.Context(), c.key, "b"))
-	c.expect("c", middleware.Done, "after a late Complete")
+	c.expect("c", middleware.KeyDone, "after a late Complete")
 }
 
 func doneUntilItsTTL(c storeCase) {
@@ -84,9 +84,9 @@ func doneUntilItsTTL(c storeCase) {
 	c.must(c.store.Complete(c.Context(), c.key, "a", ttl))
 	c.await("the TTL to run out", func() bool {
 		state := c.claim("b", time.Hour)
-		if state == middleware.Busy || (state == middleware.Claimed && time.Since(began) < ttl-5*time.Millisecond) {
-			c.Fatalf("%v after Complete, Claim gave state %d", time.Since(began), state)
+		if state == middleware.KeyBusy || (state == middleware.KeyAcquired && time.Since(began) < ttl-5*time.Millisecond) {
+			c.Fatalf("%v after Complete, Acquire gave state %d", time.Since(began), state)
 		}
-		return state == middleware.Claimed
+		return state == middleware.KeyAcquired
 	})
 }

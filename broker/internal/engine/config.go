@@ -40,9 +40,9 @@ type Action uint8
 
 // The actions.
 const (
-	Route Action = iota
-	Drop
-	Pause
+	ActionDeadLetter Action = iota
+	ActionDiscard
+	ActionPause
 )
 
 // Config describes a consumer. Private, Retryable, Observe, Beside and the limits are optional.

@@ -46,7 +46,7 @@ func classify(err error) error {
 		return nil
 	case errors.Is(err, driver.ErrTooLarge), errors.Is(err, driver.ErrUnsupported):
 		return Invalid(err)
-	case driver.Rejected(err):
+	case driver.IsRejected(err):
 		return Rejected(err)
 	}
 	return Unknown(err)

@@ -72,7 +72,7 @@ func (f *flusher) take() {
 			f.failChain(e, f.gaveUp(e))
 			continue
 		}
-		for more := true; more; more = f.traits.Prefix && e != nil && room() {
+		for more := true; more; more = f.traits.KeepsOrder && e != nil && room() {
 			e.state = sending
 			f.batch, f.records = append(f.batch, e), append(f.records, e.record)
 			bytes += e.size
@@ -102,7 +102,7 @@ func (f *flusher) flush() {
 	var again queue
 	for start := 0; start < len(f.batch); {
 		end := start + 1
-		for end < len(f.batch) && f.batch[end-1].successor == f.batch[end] && f.traits.Prefix {
+		for end < len(f.batch) && f.batch[end-1].successor == f.batch[end] && f.traits.KeepsOrder {
 			end++
 		}
 		var chainErrs []error
@@ -157,7 +157,7 @@ func (f *flusher) settleChain(chain []*entry, errs []error, now time.Time, again
 			f.gone.Store(true)
 		}
 		result := classify(err)
-		if failure != nil && driver.Rejected(err) {
+		if failure != nil && driver.IsRejected(err) {
 			result = behind(failure)
 		}
 		if failure == nil {
@@ -176,7 +176,7 @@ func (f *flusher) settleChain(chain []*entry, errs []error, now time.Time, again
 
 func allRejected(errs []error) bool {
 	for _, err := range errs {
-		if !driver.Rejected(err) {
+		if !driver.IsRejected(err) {
 			return false
 		}
 	}

@@ -40,7 +40,7 @@ func (f *fakeSender) Send(ctx context.Context, records []driver.Record) []error 
 	errs, failed := make([]error, len(records)), map[string]error{}
 	for i := range records {
 		r := &records[i]
-		if errs[i] = failed[r.Key]; errs[i] != nil && f.traits.Prefix {
+		if errs[i] = failed[r.Key]; errs[i] != nil && f.traits.KeepsOrder {
 			continue
 		}
 		stored := true
@@ -105,7 +105,7 @@ func inBubble(t *testing.T, f *fakeSender, test func(*testing.T, *Pipeline)) {
 func TestResultsAreTrueAndKeysStayInOrder(t *testing.T) {
 	for seed := range uint64(400) {
 		random := rand.New(rand.NewPCG(seed, 1))
-		f := &fakeSender{traits: driver.Traits{Prefix: seed%2 == 0, MaxBatch: 1 + random.IntN(9), MaxSends: 1 + random.IntN(3)}}
+		f := &fakeSender{traits: driver.Traits{KeepsOrder: seed%2 == 0, MaxBatch: 1 + random.IntN(9), MaxSends: 1 + random.IntN(3)}}
 		var names []string
 		for i := range 30 {
 			names = append(names, string(rune('a'+random.IntN(4)))+strconv.Itoa(i))
@@ -151,10 +151,10 @@ func TestResultsAreTrueAndKeysStayInOrder(t *testing.T) {
 
 func TestWavesCarryOneRecordOfEachKey(t *testing.T) {
 	for prefix, want := range map[bool][]int{false: {2, 2, 1}, true: {5}} {
-		f := &fakeSender{traits: driver.Traits{Prefix: prefix}}
+		f := &fakeSender{traits: driver.Traits{KeepsOrder: prefix}}
 		inBubble(t, f, func(t *testing.T, p *Pipeline) { publish(t.Context(), p, "a1", "a2", "b1", "a3", "b2") })
 		if !slices.Equal(f.batches, want) {
-			t.Errorf("with Prefix %v the batches were %v, want %v", prefix, f.batches, want)
+			t.Errorf("with KeepsOrder %v the batches were %v, want %v", prefix, f.batches, want)
 		}
 	}
 }
@@ -310,7 +310,7 @@ func TestSteadyTrafficProlongsNeitherAFlushNorARefusedRecord(t *testing.T) {
 func TestABigCallIsSplitAcrossSendsButNotWithinAKey(t *testing.T) {
 	for want, keys := range map[string]int{"[100 100 100 100]": 400, "[400]": 1} {
 		synctest.Test(t, func(t *testing.T) {
-			f := &fakeSender{traits: driver.Traits{Prefix: true}}
+			f := &fakeSender{traits: driver.Traits{KeepsOrder: true}}
 			p, began := New(f, DefaultTimeout), time.Now()
 			defer p.Close(t.Context())
 			errs := p.Publish(t.Context(), 400, func(i int, r *driver.Record) error {

@@ -142,7 +142,7 @@ func (in *Inbox) Middleware() broker.Middleware {
 		Observe: in.observe,
 		Run:     in.run,
 		Policy: func(p *broker.Policy) {
-			p.DropsRepeats = true
+			p.DropsDuplicates = true
 			if !in.cfg.NoParking {
 				p.Park = in.park
 			}

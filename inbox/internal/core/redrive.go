@@ -57,7 +57,7 @@ func (m *member) drain(ctx context.Context, key digest) error {
 func (m *member) replay(ctx context.Context, e *entry) error {
 	r, s, cause := &replay{entry: e}, m.in.store, e.damage
 	if cause == nil {
-		if err := m.Replay(context.WithValue(ctx, replayKey{m.in}, r), e.message, e.failure.Position); err != nil || r.settled.Load() {
+		if err := m.Redrive(context.WithValue(ctx, replayKey{m.in}, r), e.message, e.failure.Position); err != nil || r.settled.Load() {
 			return err
 		}
 		cause = errPassedOver
