@@ -10,10 +10,10 @@ import (
 	"time"
 
 	"github.com/ferry/ferry/broker/driver"
-	"github.com/ferry/ferry/broker/internal/backoff"
 	"github.com/ferry/ferry/broker/internal/engine"
 	"github.com/ferry/ferry/broker/internal/verdict"
 	"github.com/ferry/ferry/broker/internal/wire"
+	"github.com/ferry/ferry/internal/backoff"
 )
 
 // Start says where a new group begins: at the earliest message retained (the

@@ -8,9 +8,9 @@ import (
 	"time"
 
 	"github.com/ferry/ferry/broker/driver"
-	"github.com/ferry/ferry/broker/internal/backoff"
 	"github.com/ferry/ferry/broker/internal/send"
 	"github.com/ferry/ferry/broker/internal/wire"
+	"github.com/ferry/ferry/internal/backoff"
 )
 
 // maxHeldBytes bounds the messages of one Transact, or of one attempt.

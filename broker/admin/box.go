@@ -12,7 +12,7 @@ import (
 
 	"github.com/ferry/ferry/broker"
 	"github.com/ferry/ferry/broker/driver"
-	"github.com/ferry/ferry/broker/internal/backoff"
+	"github.com/ferry/ferry/internal/backoff"
 )
 
 // busyLimit is how long to wait for another reader of a queue. It outlasts the lease of one that was killed.

@@ -11,10 +11,10 @@ import (
 
 	"github.com/ferry/ferry/broker"
 	"github.com/ferry/ferry/broker/driver"
-	"github.com/ferry/ferry/broker/internal/backoff"
 	"github.com/ferry/ferry/broker/internal/engine"
 	"github.com/ferry/ferry/broker/internal/send"
 	"github.com/ferry/ferry/broker/internal/wire"
+	"github.com/ferry/ferry/internal/backoff"
 )
 
 const (

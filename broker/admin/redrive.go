@@ -10,8 +10,8 @@ import (
 
 	"github.com/ferry/ferry/broker"
 	"github.com/ferry/ferry/broker/driver"
-	"github.com/ferry/ferry/broker/internal/backoff"
 	"github.com/ferry/ferry/broker/internal/send"
+	"github.com/ferry/ferry/internal/backoff"
 )
 
 // Run says how to carry out a redrive, a purge or a replay. The zero value goes at full speed.

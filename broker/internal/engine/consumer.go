@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/ferry/ferry/broker/driver"
-	"github.com/ferry/ferry/broker/internal/backoff"
+	"github.com/ferry/ferry/internal/backoff"
 )
 
 // Consumer is one member of a group, across its runs and memberships.

@@ -6,7 +6,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/ferry/ferry/broker/internal/backoff"
+	"github.com/ferry/ferry/internal/backoff"
 )
 
 // recovery is how long after consuming resumes the repeats that a fault caused

@@ -4,8 +4,8 @@ import (
 	"context"
 	"time"
 
-	"github.com/ferry/ferry/broker/internal/backoff"
 	"github.com/ferry/ferry/broker/internal/wire"
+	"github.com/ferry/ferry/internal/backoff"
 )
 
 // A handOff finishes an item by writing a copy of it elsewhere. It runs beside

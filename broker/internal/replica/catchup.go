@@ -4,7 +4,7 @@ import (
 	"context"
 	"time"
 
-	"github.com/ferry/ferry/broker/internal/backoff"
+	"github.com/ferry/ferry/internal/backoff"
 )
 
 // CatchUp waits until the rows reflect every record confirmed before the call.

@@ -11,8 +11,8 @@ import (
 	"time"
 
 	"github.com/ferry/ferry/broker/driver"
-	"github.com/ferry/ferry/broker/internal/backoff"
 	"github.com/ferry/ferry/broker/internal/wire"
+	"github.com/ferry/ferry/internal/backoff"
 )
 
 // requestTimeout bounds one question to the broker.

@@ -10,9 +10,9 @@ import (
 	"time"
 
 	"github.com/ferry/ferry/broker/driver"
-	"github.com/ferry/ferry/broker/internal/backoff"
 	"github.com/ferry/ferry/broker/internal/send"
 	"github.com/ferry/ferry/broker/internal/wire"
+	"github.com/ferry/ferry/internal/backoff"
 )
 
 // openTimeout bounds one try at making a mailbox ready.

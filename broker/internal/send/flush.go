@@ -6,8 +6,8 @@ import (
 	"time"
 
 	"github.com/ferry/ferry/broker/driver"
-	"github.com/ferry/ferry/broker/internal/backoff"
 	"github.com/ferry/ferry/broker/internal/deadline"
+	"github.com/ferry/ferry/internal/backoff"
 )
 
 // wake finds a flusher for the ready queue. The lock is held.

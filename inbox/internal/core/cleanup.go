@@ -5,6 +5,7 @@ import (
 	"log/slog"
 	"time"
 
+	"github.com/ferry/ferry/internal/backoff"
 	"github.com/ferry/ferry/internal/sqlstore"
 )
 
@@ -21,7 +22,7 @@ func (in *Inbox) keepClean(ctx context.Context, log *slog.Logger) {
 		return
 	}
 	interval := min(max(in.cfg.Retention/10, in.cfg.PollInterval), time.Minute)
-	for wait := time.Duration(0); pause(ctx, wait); {
+	for wait := time.Duration(0); backoff.Sleep(ctx, wait); {
 		began, deleted := time.Now(), int64(0)
 		err := bounded(ctx, func(ctx context.Context) (err error) {
 			if err = in.ready(ctx); err == nil {

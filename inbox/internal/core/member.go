@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/internal/backoff"
 )
 
 const (
@@ -111,7 +112,7 @@ func (m *member) own(ctx context.Context, key digest) {
 	}
 	if ctx.Err() == nil {
 		m.Logger.Warn("ferry: a redrive was interrupted, and will go on", "error", err)
-		pause(ctx, m.in.cfg.PollInterval)
+		backoff.Sleep(ctx, m.in.cfg.PollInterval)
 	}
 	brief, cancel := context.WithTimeout(context.WithoutCancel(ctx), 200*time.Millisecond)
 	defer cancel()

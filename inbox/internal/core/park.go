@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/internal/backoff"
 	"github.com/ferry/ferry/internal/sqlstore"
 )
 
@@ -76,22 +77,10 @@ func (in *Inbox) observe(ctx context.Context, e broker.Event) {
 		if err == nil {
 			return
 		}
-		if !pause(ctx, 250*time.Millisecond) {
+		if !backoff.Sleep(ctx, 250*time.Millisecond) {
 			in.logger(from).Error("ferry: the inbox could not record a message as given up; if it is delivered again, it is handled again",
 				"id", e.Delivery.Message.ID, "error", err)
 			return
 		}
-	}
-}
-
-// pause reports false if the context ended first.
-func pause(ctx context.Context, d time.Duration) bool {
-	timer := time.NewTimer(d)
-	defer timer.Stop()
-	select {
-	case <-timer.C:
-		return true
-	case <-ctx.Done():
-		return false
 	}
 }

@@ -11,6 +11,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/ferry/ferry/internal/backoff"
 	"github.com/ferry/ferry/internal/sqlstore"
 )
 
@@ -138,7 +139,7 @@ func (b *bell) keepListening(ctx context.Context, e *ear) {
 			b.logger.Info("ferry: the relay finds other processes' rows by polling", "reason", err)
 			return
 		}
-		sleep(ctx, doubling(failures, 50*time.Millisecond, 2*time.Second))
+		backoff.Sleep(ctx, doubling(failures, 50*time.Millisecond, 2*time.Second))
 	}
 }
 

@@ -131,12 +131,3 @@ func wrap(err error) error {
 func doubling(n int, first, most time.Duration) time.Duration {
 	return min(first<<min(n-1, 20), most)
 }
-
-func sleep(ctx context.Context, d time.Duration) {
-	timer := time.NewTimer(d)
-	defer timer.Stop()
-	select {
-	case <-timer.C:
-	case <-ctx.Done():
-	}
-}

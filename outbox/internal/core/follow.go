@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/internal/backoff"
 	"github.com/ferry/ferry/internal/sqlstore"
 )
 
@@ -107,7 +108,7 @@ func (f *follower) pass(ctx context.Context) error {
 			return fmt.Errorf("reaching the broker: %w", out.down)
 		}
 		if f.hiccup = out.hiccup != nil; f.hiccup {
-			sleep(ctx, hiccupPause)
+			backoff.Sleep(ctx, hiccupPause)
 		}
 		if !finished {
 			return nil
@@ -151,7 +152,7 @@ func (f *follower) awaitVisible(ctx context.Context, xids []int64) error {
 		if _, err := sqlstore.QueryRow(ctx, f.db, query, []any{"{" + join(xids) + "}"}, &visible); err != nil || visible {
 			return err
 		}
-		sleep(ctx, doubling(tries, soonestAfterRing, 100*time.Millisecond))
+		backoff.Sleep(ctx, doubling(tries, soonestAfterRing, 100*time.Millisecond))
 	}
 	return nil
 }

@@ -12,6 +12,7 @@ import (
 
 	"github.com/ferry/ferry/broker"
 	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/backoff"
 	"github.com/ferry/ferry/internal/shard"
 	"github.com/ferry/ferry/internal/sqlstore"
 )
@@ -113,7 +114,7 @@ func (r *relay) run(ctx context.Context) error {
 			if failures%failuresPerCheck == 0 {
 				r.checkSchema(staying)
 			}
-			sleep(staying, doubling(failures, 10*time.Millisecond, time.Second))
+			backoff.Sleep(staying, doubling(failures, 10*time.Millisecond, time.Second))
 			timer.Reset(0)
 		}
 	}
@@ -294,7 +295,7 @@ func (r *relay) startBatches(ctx context.Context) error {
 		r.wg.Go(func() {
 			out := r.deliver(ctx, r.bus, rows, afterHiccup)
 			if out.hiccup != nil {
-				sleep(ctx, hiccupPause)
+				backoff.Sleep(ctx, hiccupPause)
 			}
 			r.results <- result{n, out}
 		})

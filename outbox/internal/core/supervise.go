@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/internal/backoff"
 	"github.com/ferry/ferry/internal/sqlstore"
 )
 
@@ -42,7 +43,7 @@ func (o *Outbox) Supervise(ctx context.Context, bus *broker.Bus, session func(co
 			logged = err.Error()
 			o.cfg.Logger.Warn("ferry: the outbox relay is waiting, and will try again", "error", err)
 		}
-		sleep(ctx, doubling(failures, 50*time.Millisecond, time.Second))
+		backoff.Sleep(ctx, doubling(failures, 50*time.Millisecond, time.Second))
 	}
 }
 
@@ -81,7 +82,7 @@ func (o *Outbox) checkIsolation(ctx context.Context) error {
 func lingering(ctx context.Context) (context.Context, context.CancelFunc) {
 	longer, cancel := context.WithCancel(context.WithoutCancel(ctx))
 	stop := context.AfterFunc(ctx, func() {
-		sleep(longer, stopGrace)
+		backoff.Sleep(longer, stopGrace)
 		cancel()
 	})
 	return longer, func() {
