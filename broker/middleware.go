@@ -104,11 +104,11 @@ type Action uint8
 
 const (
 	// ActionDeadLetter copies it to the dead-letter topic, then acknowledges it.
-	ActionDeadLetter = Action(engine.ActionDeadLetter)
+	ActionDeadLetter = Action(engine.DeadLetter)
 	// ActionDiscard logs it and acknowledges it.
-	ActionDiscard = Action(engine.ActionDiscard)
+	ActionDiscard = Action(engine.Discard)
 	// ActionPause keeps it, and starts no more handlers until Consumer.Resume.
-	ActionPause = Action(engine.ActionPause)
+	ActionPause = Action(engine.Pause)
 )
 
 // Step is a kind of Event.

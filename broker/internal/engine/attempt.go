@@ -150,10 +150,10 @@ func (s *scheduler) fail(it *item, m *Message, err error) outcome {
 		return s.wait(it, m, v.Delay, cfg.Spec.Unordered)
 	}
 	switch cfg.Exhausted {
-	case ActionDiscard:
+	case Discard:
 		s.report(&Event{Step: Discarded, Message: m, Err: err})
 		return outcome{finished: true}
-	case ActionPause:
+	case Pause:
 		next := outcome{pause: true}
 		it.lane.locked(func() { s.paused, next.resumes = err, s.resumes })
 		s.report(&Event{Step: Paused, Message: m, Err: err})

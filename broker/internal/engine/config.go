@@ -40,9 +40,9 @@ type Action uint8
 
 // The actions.
 const (
-	ActionDeadLetter Action = iota
-	ActionDiscard
-	ActionPause
+	DeadLetter Action = iota
+	Discard
+	Pause
 )
 
 // Config describes a consumer. Private, Retryable, Observe, Beside and the limits are optional.
