@@ -17,6 +17,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/finding"
 )
 
 // Operator implements [driver.Operable].
@@ -62,6 +63,9 @@ func (o operator) List(ctx context.Context, _ string) (map[string][]string, erro
 	}
 	var plain []string
 	for id, listed := range groups {
+		if strings.HasSuffix(id, noteSuffix) {
+			continue
+		}
 		if group, topic, ours := strings.Cut(id, "@"); ours {
 			add(topic, group)
 		} else if listed.ProtocolType == "consumer" || listed.ProtocolType == "" {
@@ -106,14 +110,14 @@ func (o operator) Topic(ctx context.Context, spec driver.TopicSpec) (state drive
 		}
 	}
 	if state.Partitions = t.partitions; len(t.leaderless) > 0 {
-		fault(driver.CheckReplication, driver.Harm, "bring their brokers back", "partitions %v have no leader, so they can be neither written nor read", t.leaderless)
+		fault(finding.Replication, driver.Harm, "bring their brokers back", "partitions %v have no leader, so they can be neither written nor read", t.leaderless)
 	} else if lagging > 0 {
-		fault(driver.CheckReplication, driver.Risk, "bring back the brokers that are down or slow", "%d of its partitions have replicas out of sync", lagging)
+		fault(finding.Replication, driver.Risk, "bring back the brokers that are down or slow", "%d of its partitions have replicas out of sync", lagging)
 	}
 
 	settings, err := o.settings(ctx, name)
 	if err != nil {
-		fault(driver.CheckSkipped, driver.Notice, "grant DescribeConfigs on the topic", "its settings could not be read: %v", err)
+		fault(finding.Skipped, driver.Notice, "grant DescribeConfigs on the topic", "its settings could not be read: %v", err)
 		return state, nil
 	}
 	state.MinInSync, _ = strconv.Atoi(settings["min.insync.replicas"])
@@ -125,13 +129,13 @@ func (o operator) Topic(ctx context.Context, spec driver.TopicSpec) (state drive
 		state.Retention = time.Duration(ms) * time.Millisecond
 	}
 	if settings["unclean.leader.election.enable"] == "true" {
-		fault(driver.CheckDurability, driver.Risk, "set unclean.leader.election.enable=false", "a replica that is behind may become leader, which loses confirmed messages")
+		fault(finding.Durability, driver.Risk, "set unclean.leader.election.enable=false", "a replica that is behind may become leader, which loses confirmed messages")
 	}
 	switch keeps := state.Retention == Forever && !sized && !compacts; {
 	case spec.DeadLetters && !keeps:
-		fault(driver.CheckDrops, driver.Risk, "set cleanup.policy=delete, retention.ms=-1 and retention.bytes=-1", "its retention or compaction deletes dead letters that nobody has dealt with")
+		fault(finding.Drops, driver.Risk, "set cleanup.policy=delete, retention.ms=-1 and retention.bytes=-1", "its retention or compaction deletes dead letters that nobody has dealt with")
 	case !spec.DeadLetters && keeps:
-		fault(driver.CheckUnbounded, driver.ProductionRisk, "set retention.ms or retention.bytes", "it keeps every message for ever, so it will fill the disks")
+		fault(finding.Unbounded, driver.ProductionRisk, "set retention.ms or retention.bytes", "it keeps every message for ever, so it will fill the disks")
 	}
 	return state, nil
 }
@@ -214,7 +218,7 @@ func (o operator) Group(ctx context.Context, spec driver.GroupSpec, _ []time.Dur
 	})
 	if passed > 0 {
 		state.Faults = append(state.Faults, driver.Fault{
-			Check: driver.CheckDrops, Level: driver.Harm, Mend: "start its service, and raise the topic's retention.ms",
+			Check: finding.Drops, Level: driver.Harm, Mend: "start its service, and raise the topic's retention.ms",
 			Problem: fmt.Sprintf("retention has deleted %d offsets that the group had not finished", passed),
 		})
 	}

@@ -421,9 +421,9 @@ func TestRedriveRepeatsNoLetterAfterKafkaForgetsItsReader(t *testing.T) {
 	c.read(letters, 3)
 	check(t, stop())
 	for _, want := range []int{3, 0} {
-		result, err := admin.Redrive(c.ctx, b, admin.RedriveConfig{Topic: c.topic, Group: "g", Logger: c.logger()})
-		if check(t, err); result.Moved != want {
-			t.Fatalf("moved %d letters, want %d", result.Moved, want)
+		result, err := admin.New(b, admin.Config{Logger: c.logger()}).Redrive(c.ctx, admin.Selection{Topic: c.topic, Group: "g"}, admin.Run{})
+		if check(t, err); result.Done != want {
+			t.Fatalf("moved %d letters, want %d", result.Done, want)
 		}
 		// Deleting the reader's group does what a week without members would.
 		groups, err := c.admin.ListGroups(c.ctx)

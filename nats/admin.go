@@ -14,6 +14,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/finding"
 )
 
 // Operator implements [driver.Operable].
@@ -111,13 +112,13 @@ func (o operator) Topic(ctx context.Context, spec driver.TopicSpec) (state drive
 	}
 	edit, sized := "nats stream edit "+cfg.Name, cfg.MaxMsgs > 0 || cfg.MaxBytes > 0
 	dropsOld := sized && cfg.Discard == jetstream.DiscardOld || cfg.MaxMsgsPerSubject > 0 && !cfg.DiscardNewPerSubject
-	fault(!spec.DeadLetters && cfg.Retention == jetstream.LimitsPolicy && cfg.MaxAge == 0 && !sized, driver.CheckUnbounded, driver.ProductionRisk,
+	fault(!spec.DeadLetters && cfg.Retention == jetstream.LimitsPolicy && cfg.MaxAge == 0 && !sized, finding.Unbounded, driver.ProductionRisk,
 		"its stream has no limit of age or size, so it will fill the disk", "run "+edit+" --max-age 7d, and set retention in the topology")
-	fault(dropsOld, driver.CheckDrops, driver.Risk,
+	fault(dropsOld, finding.Drops, driver.Risk,
 		"when its stream is full it drops the oldest messages, read or not", "run "+edit+" --discard new, with no limit for each subject")
-	fault(spec.DeadLetters && cfg.MaxAge > 0, driver.CheckDrops, driver.Risk,
+	fault(spec.DeadLetters && cfg.MaxAge > 0, finding.Drops, driver.Risk,
 		fmt.Sprintf("it deletes dead letters after %v, dealt with or not", cfg.MaxAge), "run "+edit+" --max-age 0")
-	fault(cfg.Storage == jetstream.MemoryStorage, driver.CheckDurability, driver.Risk,
+	fault(cfg.Storage == jetstream.MemoryStorage, finding.Durability, driver.Risk,
 		"its stream is kept in memory, so a restart of its servers loses it", "make the stream again with file storage")
 	return state, nil
 }
@@ -193,13 +194,13 @@ func (o operator) Group(ctx context.Context, spec driver.GroupSpec, _ []time.Dur
 func consumerFaults(c *jetstream.ConsumerInfo) (faults []driver.Fault) {
 	if n := c.Config.MaxDeliver; n > 0 {
 		faults = append(faults, driver.Fault{
-			Check: driver.CheckDeliveryLimit, Level: driver.Harm, Mend: fmt.Sprintf("run nats consumer edit %s '%s' --max-deliver=-1", c.Stream, c.Name),
+			Check: finding.DeliveryLimit, Level: driver.Harm, Mend: fmt.Sprintf("run nats consumer edit %s '%s' --max-deliver=-1", c.Stream, c.Name),
 			Problem: fmt.Sprintf("consumer %s gives a message up after %d deliveries, restarts included, and JetStream has no dead-letter route", c.Name, n),
 		})
 	}
 	if wait := c.Config.AckWait; wait > 0 && wait < time.Second || wait > maxLease {
 		faults = append(faults, driver.Fault{
-			Check: driver.CheckVisibility, Level: driver.Risk, Mend: fmt.Sprintf("run nats consumer edit %s '%s' --wait 10s", c.Stream, c.Name),
+			Check: finding.Visibility, Level: driver.Risk, Mend: fmt.Sprintf("run nats consumer edit %s '%s' --wait 10s", c.Stream, c.Name),
 			Problem: fmt.Sprintf("consumer %s has an ack wait of %v: a short one repeats messages at any pause, and a long one hides them after a crash", c.Name, wait),
 		})
 	}

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/finding"
 )
 
 // Operator implements [driver.Operable].
@@ -101,20 +102,20 @@ func (o operator) Topic(ctx context.Context, spec driver.TopicSpec) (state drive
 	err = cmp.Or(o.get(ctx, name, "/persistence"+applied, &quorums), o.get(ctx, name, "/retention"+applied, &retention),
 		o.get(ctx, name, "/messageTTL"+applied, &ttl), o.get(ctx, name, "/backlogQuotaMap"+applied, &quotas))
 	if err != nil {
-		fault(true, driver.CheckSkipped, driver.Notice, "its policies could not be read: "+err.Error(), "use a role that administers the tenant")
+		fault(true, finding.Skipped, driver.Notice, "its policies could not be read: "+err.Error(), "use a role that administers the tenant")
 		return state, nil
 	}
 	state.Replicas, state.MinInSync = quorums.BookkeeperWriteQuorum, quorums.BookkeeperAckQuorum
 	if state.Retention = time.Duration(retention.RetentionTimeInMinutes) * time.Minute; state.Retention < 0 || retention.RetentionTimeInMinutes >= minutes(driver.Forever) {
 		state.Retention = driver.Forever
 	}
-	fault(!spec.DeadLetters && state.Retention == driver.Forever && retention.RetentionSizeInMB < 0, driver.CheckUnbounded, driver.ProductionRisk,
+	fault(!spec.DeadLetters && state.Retention == driver.Forever && retention.RetentionSizeInMB < 0, finding.Unbounded, driver.ProductionRisk,
 		"it keeps every message for ever, so it will fill the bookies", "run pulsar-admin topicPolicies set-retention on "+name)
-	fault(ttl > 0, driver.CheckDrops, driver.Risk,
+	fault(ttl > 0, finding.Drops, driver.Risk,
 		fmt.Sprintf("its message TTL drops what has waited for %v, with no dead letter", time.Duration(ttl)*time.Second),
 		"run pulsar-admin topicPolicies set-message-ttl -t 0 "+name)
 	for _, q := range quotas {
-		fault(q.Policy == "consumer_backlog_eviction" && max(q.LimitSize, q.LimitTime) > 0, driver.CheckDrops, driver.Risk,
+		fault(q.Policy == "consumer_backlog_eviction" && max(q.LimitSize, q.LimitTime) > 0, finding.Drops, driver.Risk,
 			"its backlog quota evicts unfinished messages", "give the quota on "+name+" the policy producer_exception")
 	}
 	return state, nil

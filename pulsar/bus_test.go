@@ -226,7 +226,7 @@ func TestPulsarsOwnFieldsOutlastRetryDeadLetterAndRedrive(t *testing.T) {
 	}
 	stored("retry", private)
 	stored("dead letter", deadLetters)
-	must(admin.Redrive(ctx, bus, admin.RedriveConfig{Topic: topic, Group: "g", Logger: quiet}))(t)
+	must(admin.New(bus, admin.Config{Logger: quiet}).Redrive(ctx, admin.Selection{Topic: topic, Group: "g"}, admin.Run{}))(t)
 	stored("redriven message", private)
 
 	var id string

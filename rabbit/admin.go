@@ -11,6 +11,7 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/finding"
 )
 
 // Operator implements [driver.Operable].
@@ -36,7 +37,7 @@ func (o operator) Server(ctx context.Context) (state driver.ServerState, err err
 	}
 	if o.api.url == "" {
 		state.Faults = []driver.Fault{{
-			Check: driver.CheckSkipped, Level: driver.Notice, Mend: needsManagement,
+			Check: finding.Skipped, Level: driver.Notice, Mend: needsManagement,
 			Problem: "AMQP does not show queues' types, limits, policies or replicas, so they were not checked",
 		}}
 	}
@@ -210,7 +211,7 @@ func (o operator) Group(ctx context.Context, spec driver.GroupSpec, tiers []time
 		if q.Name == c.queues[0] { // its shards were made alike, and one finding is enough
 			state.Replicas, state.MaxLength, state.Faults = len(q.Members), q.limit("max-length"), q.faults(false)
 			if c.stream != "" { // it holds only retries
-				state.Faults = slices.DeleteFunc(state.Faults, func(f driver.Fault) bool { return f.Check == driver.CheckUnbounded })
+				state.Faults = slices.DeleteFunc(state.Faults, func(f driver.Fault) bool { return f.Check == finding.Unbounded })
 			}
 		}
 	}

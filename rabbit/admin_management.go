@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/finding"
 )
 
 // management reads what AMQP does not show from the broker's HTTP API. Only an operator uses it.
@@ -154,7 +155,7 @@ func (q queueFacts) faults(letters bool) (faults []driver.Fault) {
 	}
 	bounded := q.limit("max-length") >= 0 || q.limit("max-length-bytes") >= 0
 	if q.Type == "stream" {
-		fault(!letters && !bounded && q.retention() == driver.Forever, driver.CheckUnbounded, driver.ProductionRisk,
+		fault(!letters && !bounded && q.retention() == driver.Forever, finding.Unbounded, driver.ProductionRisk,
 			"set max-age on it by a policy", "is a stream with no limit of age or size, so it will fill the disk")
 		return faults
 	}
@@ -164,20 +165,20 @@ func (q queueFacts) faults(letters bool) (faults []driver.Fault) {
 	if q.values("delivery-limit") == [2]any{} {
 		deliveries = 20 // the broker's default
 	}
-	fault(q.Type == "classic", driver.CheckClassicQueue, driver.Risk,
+	fault(q.Type == "classic", finding.ClassicQueue, driver.Risk,
 		"move its consumers to a quorum queue, or to a group of Ferry's own", "is classic, so it has one copy and stops with its node")
-	fault(!letters && !bounded, driver.CheckUnbounded, driver.ProductionRisk,
+	fault(!letters && !bounded, finding.Unbounded, driver.ProductionRisk,
 		"set max-length by a policy, with overflow reject-publish; max_length in a topology does that for a new group",
 		"has no length limit, so a backlog can fill the broker and block every publisher")
-	fault(bounded && !strings.HasPrefix(overflow, "reject-publish") && !routed, driver.CheckDrops, driver.Risk,
+	fault(bounded && !strings.HasPrefix(overflow, "reject-publish") && !routed, finding.Drops, driver.Risk,
 		"set overflow to reject-publish by a policy", "drops its oldest messages when it is full")
-	fault(q.Type == "quorum" && deliveries >= 0 && deliveries < math.MaxInt32 && !routed, driver.CheckDeliveryLimit, driver.Harm,
+	fault(q.Type == "quorum" && deliveries >= 0 && deliveries < math.MaxInt32 && !routed, finding.DeliveryLimit, driver.Harm,
 		"raise delivery-limit to 2147483647 in its policy, or give it a dead-letter-exchange",
 		"drops a message after %d deliveries, restarts included, and has no dead-letter route", deliveries)
-	fault(q.limit("message-ttl") >= 0 && !routed, driver.CheckDrops, driver.Risk,
+	fault(q.limit("message-ttl") >= 0 && !routed, finding.Drops, driver.Risk,
 		"remove message-ttl, or give it a dead-letter-exchange", "drops messages that have waited for %v", time.Duration(q.limit("message-ttl"))*time.Millisecond)
 	timeout := time.Duration(q.limit("consumer-timeout")) * time.Millisecond
-	fault(timeout > 0 && timeout < time.Minute, driver.CheckVisibility, driver.Risk,
+	fault(timeout > 0 && timeout < time.Minute, finding.Visibility, driver.Risk,
 		"raise consumer-timeout above the longest that a message is retried", "takes back all of a consumer's messages once one has been held for %v", timeout)
 	return faults
 }

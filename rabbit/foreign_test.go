@@ -104,8 +104,8 @@ func TestDocumentedPermissionsSuffice(t *testing.T) {
 	receive(t, attempts)
 	n := h.native()
 	eventually(t, "the dead letter", func() bool { return n.inspect(h.topic+".g.dlq").Messages == 1 })
-	result, err := admin.Redrive(h.ctx, h.as(none, ferry, letters).attached(shards(0)).Bus, admin.RedriveConfig{Topic: h.topic, Group: "g"})
-	if must(t, err); result.Moved != 1 {
+	result, err := admin.New(h.as(none, ferry, letters).attached(shards(0)).Bus, admin.Config{}).Redrive(h.ctx, admin.Selection{Topic: h.topic, Group: "g"}, admin.Run{})
+	if must(t, err); result.Done != 1 {
 		t.Errorf("the redrive did %+v", result)
 	}
 	receive(t, attempts)

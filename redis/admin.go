@@ -15,6 +15,7 @@ import (
 	goredis "github.com/redis/go-redis/v9"
 
 	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/finding"
 )
 
 var (
@@ -45,7 +46,7 @@ func (o operator) Server(ctx context.Context) (state driver.ServerState, err err
 		return o.d.client.Info(ctx, "memory", "persistence", "replication").Result()
 	})
 	if err != nil {
-		fault(true, driver.CheckSkipped, driver.Notice, explain("read the server's settings", err).Error(), "grant +info")
+		fault(true, finding.Skipped, driver.Notice, explain("read the server's settings", err).Error(), "grant +info")
 		return state, nil
 	}
 	info := map[string]string{}
@@ -56,11 +57,11 @@ func (o operator) Server(ctx context.Context) (state driver.ServerState, err err
 	if replicas, err := strconv.Atoi(info["connected_slaves"]); err == nil && info["role"] == "master" {
 		state.Nodes = 1 + replicas
 	}
-	fault(strings.HasPrefix(info["maxmemory_policy"], "allkeys"), driver.CheckDrops, driver.Risk,
+	fault(strings.HasPrefix(info["maxmemory_policy"], "allkeys"), finding.Drops, driver.Risk,
 		"the server evicts whole streams when it reaches maxmemory", "set maxmemory-policy to noeviction")
-	fault(info["aof_enabled"] == "0", driver.CheckDurability, driver.ProductionRisk,
+	fault(info["aof_enabled"] == "0", finding.Durability, driver.ProductionRisk,
 		"the server keeps no log of writes, so a crash loses confirmed messages", "set appendonly yes, and appendfsync always")
-	fault(state.Nodes > 1 && o.d.cfg.WaitReplicas == 0, driver.CheckMinInSync, driver.ProductionRisk,
+	fault(state.Nodes > 1 && o.d.cfg.WaitReplicas == 0, finding.MinInSync, driver.ProductionRisk,
 		"with this URL a write is confirmed before any replica has it, so a failover can lose it", "add wait_replicas=1 to every publisher's URL")
 	return state, nil
 }
@@ -134,7 +135,7 @@ func (o operator) Topic(ctx context.Context, spec driver.TopicSpec) (state drive
 	if state.Partitions = len(t.streams); t.foreign() {
 		if !spec.DeadLetters {
 			state.Faults = []driver.Fault{{
-				Check: driver.CheckUnbounded, Level: driver.ProductionRisk, Mend: "have its owner run XTRIM with a MINID that every group has passed",
+				Check: finding.Unbounded, Level: driver.ProductionRisk, Mend: "have its owner run XTRIM with a MINID that every group has passed",
 				Problem: "it is an existing stream, which Ferry never trims, so it can fill the server's memory",
 			}}
 		}

@@ -15,6 +15,7 @@ import (
 	"github.com/aws/aws-sdk-go-v2/service/sqs"
 
 	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/finding"
 )
 
 // Operator implements [driver.Operable].
@@ -37,7 +38,7 @@ func (o operator) Server(ctx context.Context) (driver.ServerState, error) {
 	tails, _ := o.queues(ctx, tailPrefix) // a role that may not list learns so from the listing
 	for _, name := range tails {
 		state.Faults = append(state.Faults, driver.Fault{
-			Check: driver.CheckNoConsumer, Level: driver.Notice, Mend: "unless that tail is running, delete the queue and its subscription",
+			Check: finding.NoConsumer, Level: driver.Notice, Mend: "unless that tail is running, delete the queue and its subscription",
 			Problem: "the queue " + path.Base(name) + " belongs to a tail, which may have been killed",
 		})
 	}
@@ -137,7 +138,7 @@ func (o operator) Topic(ctx context.Context, spec driver.TopicSpec) (state drive
 	}
 	if state.Retention = q.retention(); spec.DeadLetters && state.Retention > 0 && state.Retention < maxRetention {
 		state.Faults = []driver.Fault{{
-			Check: driver.CheckDrops, Level: driver.Risk, Mend: "set the queue's MessageRetentionPeriod to 1209600, which is 14 days",
+			Check: finding.Drops, Level: driver.Risk, Mend: "set the queue's MessageRetentionPeriod to 1209600, which is 14 days",
 			Problem: fmt.Sprintf("queue %s deletes dead letters after %v", q.name(), state.Retention),
 		}}
 	}
@@ -160,13 +161,13 @@ func (o operator) Group(ctx context.Context, spec driver.GroupSpec, _ []time.Dur
 	}
 	visibility, waiting := time.Duration(q.number("VisibilityTimeout"))*time.Second, q.number("ApproximateNumberOfMessages")
 	const setVisibility = "set the queue's VisibilityTimeout to 30 s, or to more than the timeout of a Lambda function that reads it"
-	fault(visibility < 10*time.Second, driver.CheckVisibility, driver.Risk, setVisibility,
+	fault(visibility < 10*time.Second, finding.Visibility, driver.Risk, setVisibility,
 		" has a visibility timeout of %v, so a reader that does not renew it, such as Lambda, gets each slow message twice", visibility)
-	fault(visibility > 2*time.Hour, driver.CheckVisibility, driver.Risk, setVisibility,
+	fault(visibility > 2*time.Hour, finding.Visibility, driver.Risk, setVisibility,
 		" has a visibility timeout of %v, so after a crash a reader that relies on it leaves its keys waiting that long", visibility)
-	fault(waiting > 0 && q.number("ApproximateNumberOfMessagesNotVisible") == 0, driver.CheckNoConsumer, driver.Risk,
+	fault(waiting > 0 && q.number("ApproximateNumberOfMessagesNotVisible") == 0, finding.NoConsumer, driver.Risk,
 		"start its service, or delete the queue if it is abandoned", " has about %d messages waiting and none in flight, so nothing seems to read it", waiting)
-	fault(q.retention() > 0 && q.retention() < 24*time.Hour, driver.CheckDrops, driver.Risk,
+	fault(q.retention() > 0 && q.retention() < 24*time.Hour, finding.Drops, driver.Risk,
 		"raise the queue's MessageRetentionPeriod", " deletes unfinished messages after %v, with no dead letter", q.retention())
 	if strings.HasSuffix(spec.Topic, deadLetterSuffix) {
 		return state, nil
@@ -175,12 +176,12 @@ func (o operator) Group(ctx context.Context, spec driver.GroupSpec, _ []time.Dur
 	var policy struct{ DeadLetterTargetArn string }
 	_ = json.Unmarshal([]byte(q.attributes["RedrivePolicy"]), &policy) // no policy, no target
 	const setPolicy = "give the queue a RedrivePolicy that names its dead-letter queue, with a maxReceiveCount of 1000"
-	fault(policy.DeadLetterTargetArn == "", driver.CheckDeliveryLimit, driver.Risk, setPolicy,
+	fault(policy.DeadLetterTargetArn == "", finding.DeliveryLimit, driver.Risk, setPolicy,
 		" has no dead-letter route, so a message that kills its reader repeats until retention deletes it")
 	if policy.DeadLetterTargetArn != "" {
 		_, err := o.d.findQueue(ctx, policy.DeadLetterTargetArn)
-		fault(notFound(err), driver.CheckDeliveryLimit, driver.Harm, setPolicy, " has a receive limit whose target, %s, does not exist", policy.DeadLetterTargetArn)
-		fault(q.maxReceives() < fewReceives, driver.CheckDeliveryLimit, driver.Risk, setPolicy,
+		fault(notFound(err), finding.DeliveryLimit, driver.Harm, setPolicy, " has a receive limit whose target, %s, does not exist", policy.DeadLetterTargetArn)
+		fault(q.maxReceives() < fewReceives, finding.DeliveryLimit, driver.Risk, setPolicy,
 			" gives a message up after %d receives, and restarts count, so it may dead-letter messages that no handler saw", q.maxReceives())
 	}
 	return state, nil

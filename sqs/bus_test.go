@@ -275,7 +275,7 @@ func TestRedriveDoesNotTrustACountThatTrails(t *testing.T) {
 		reply.Body = regexp.MustCompile(`("ApproximateNumberOf\w+":\s*)"\d+"`).ReplaceAll(reply.Body, []byte(`$1"0"`))
 		return reply
 	})
-	if result, err := admin.Redrive(r.ctx, bus, admin.RedriveConfig{Topic: r.topic, Group: "g"}); err != nil || result.Moved != 1 {
+	if result, err := admin.New(bus, admin.Config{}).Redrive(r.ctx, admin.Selection{Topic: r.topic, Group: "g"}, admin.Run{}); err != nil || result.Done != 1 {
 		t.Errorf("got %+v, %v; want 1 moved", result, err)
 	}
 }

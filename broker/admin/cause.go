@@ -12,7 +12,8 @@ import (
 	"time"
 )
 
-// Cause sums up the letters whose errors differ only in their particulars.
+// Cause sums up the letters whose errors differ only in their particulars:
+// quoted text, e-mail addresses and words with a digit, other than status codes.
 type Cause struct {
 	// ID is a short name for Filter.Cause. It is empty for the one Cause that
 	// gathers whatever did not fit among the first thousand.
@@ -39,9 +40,9 @@ const (
 var particulars = regexp.MustCompile(`(?i)(\b(?:http|status|code|errno|error|sqlstate)[ :=]{1,2}\d[0-9a-z]{0,4}\b)` +
 	`|"(?:[^"\\]|\\.)*"|\B'[^']*'\B|[\w.+-]+@[\w.-]*\w|(?:[\w-]|\w\.\b)*\d(?:[\wµ-]|[.:]\w)*`)
 
-// CauseOf is the text that an error is grouped under: its first line, with "…"
+// causeOf is the text that an error is grouped under: its first line, with "…"
 // for quoted text, e-mail addresses and words that contain a digit. Status codes stay.
-func CauseOf(errorText string) string {
+func causeOf(errorText string) string {
 	line, _, _ := strings.Cut(strings.TrimSpace(errorText), "\n")
 	line = strings.ToValidUTF8(strings.TrimSpace(line[:min(len(line), 1024)]), "")
 	if !strings.ContainsAny(line, `0123456789"'@`) {
@@ -70,7 +71,7 @@ func (c *Client) Causes(ctx context.Context, s Selection) ([]Cause, error) {
 		if err != nil {
 			return nil, err
 		}
-		text := CauseOf(l.Failure.Error)
+		text := causeOf(l.Failure.Error)
 		id := causeID(text)
 		if byText[text] == nil && len(byText) >= maxCauses {
 			text, id = "(other causes)", ""

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"slices"
 	"strings"
 	"sync"
@@ -12,6 +13,7 @@ import (
 
 	"github.com/ferry/ferry/broker"
 	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/finding"
 )
 
 // Severity is how much a finding matters. In JSON it is its name.
@@ -38,7 +40,7 @@ func (s Severity) MarshalText() ([]byte, error) { return []byte(s.String()), nil
 // Finding is one thing that Doctor found.
 type Finding struct {
 	Severity Severity `json:"severity"`
-	// Check is a fixed name, such as "replication". docs/admin.md lists them.
+	// Check is a fixed name, such as "replication". docs/operating.md lists them.
 	Check string `json:"check"`
 	// Topic and Group are empty for a finding about the whole broker.
 	Topic string `json:"topic,omitempty"`
@@ -124,7 +126,7 @@ func (e *exam) examined(s subject, err error) bool {
 	case errors.Is(err, broker.ErrNotFound):
 		e.find(s, driver.Harm, "missing", "apply the topology, or start the service with Provision", "%v", err)
 	case err != nil:
-		e.find(s, driver.Risk, driver.CheckSkipped, "remove that obstacle, and check again", "it could not be examined: %v", err)
+		e.find(s, driver.Risk, finding.Skipped, "remove that obstacle, and check again", "it could not be examined: %v", err)
 	}
 	return err == nil
 }
@@ -136,14 +138,14 @@ func (e *exam) run(ctx context.Context, cfg DoctorConfig) (err error) {
 	if e.server, err = bounded(ctx, e.op.Server); err != nil {
 		return err
 	}
-	e.report.Development = !cfg.Production && (e.server.Loopback() || e.abilities.Local)
+	e.report.Development = !cfg.Production && (onLoopback(e.server.Addresses) || e.abilities.Local)
 	e.add(subject{}, e.server.Faults...)
 	if !e.server.Encrypted && !e.abilities.Local {
 		e.find(subject{}, driver.ProductionRisk, "plaintext", "turn on TLS at the broker, and in the URL with tls=true or the scheme for it",
 			"the connection to %s is not encrypted, so messages and credentials can be read on the way", strings.Join(e.server.Addresses, ", "))
 	}
 	if e.server.Nodes == 1 {
-		e.find(subject{}, driver.ProductionRisk, driver.CheckReplication, "run three nodes, and create topics with three replicas",
+		e.find(subject{}, driver.ProductionRisk, finding.Replication, "run three nodes, and create topics with three replicas",
 			"the broker is a single node, so losing its disk loses every message")
 	}
 	topics, err := e.subjects(ctx, cfg.Scope)
@@ -179,16 +181,16 @@ func (e *exam) replication(s subject, shape driver.Shape) {
 		if e.server.Nodes == 0 {
 			level = driver.ProductionRisk
 		}
-		e.find(s, level, driver.CheckReplication, "raise its replicas to 3 with the broker's own tools, and set replicas in the topology",
+		e.find(s, level, finding.Replication, "raise its replicas to 3 with the broker's own tools, and set replicas in the topology",
 			"it has one replica, so losing one node loses its messages")
 	case shape.Replicas > 0 && shape.MinInSync > shape.Replicas:
-		e.find(s, driver.Harm, driver.CheckMinInSync, "lower min.insync.replicas, or add replicas",
+		e.find(s, driver.Harm, finding.MinInSync, "lower min.insync.replicas, or add replicas",
 			"it asks for %d replicas in sync but has %d, so writes are refused or have fewer copies than was meant", shape.MinInSync, shape.Replicas)
 	case shape.Replicas > 1 && shape.MinInSync == 1:
-		e.find(s, driver.Risk, driver.CheckMinInSync, "have 2 of 3 replicas confirm each write (min.insync.replicas, or the ack quorum)",
+		e.find(s, driver.Risk, finding.MinInSync, "have 2 of 3 replicas confirm each write (min.insync.replicas, or the ack quorum)",
 			"one of its %d replicas is enough to confirm a write, so a confirmed message can be lost with one node", shape.Replicas)
 	case shape.Replicas > 2 && shape.MinInSync == shape.Replicas:
-		e.find(s, driver.Risk, driver.CheckMinInSync, fmt.Sprintf("have %d replicas confirm each write", shape.Replicas-1),
+		e.find(s, driver.Risk, finding.MinInSync, fmt.Sprintf("have %d replicas confirm each write", shape.Replicas-1),
 			"all %d of its replicas must confirm a write, so restarting any node stops publishing", shape.Replicas)
 	}
 }
@@ -209,9 +211,9 @@ func (e *exam) group(ctx context.Context, topic, name string) {
 		if !state.Oldest.IsZero() {
 			waited = fmt.Sprintf(", the oldest for %v", time.Since(state.Oldest).Round(time.Second))
 		}
-		e.find(s, driver.Risk, driver.CheckNoConsumer, startOrRemove, "it has no member, and %s%s", counted(state.Backlog, "message waits", "messages wait"), waited)
+		e.find(s, driver.Risk, finding.NoConsumer, startOrRemove, "it has no member, and %s%s", counted(state.Backlog, "message waits", "messages wait"), waited)
 	case state.Members == 0:
-		e.find(s, driver.Notice, driver.CheckNoConsumer, startOrRemove, "it has no member")
+		e.find(s, driver.Notice, finding.NoConsumer, startOrRemove, "it has no member")
 	case state.Lanes > 0 && state.Members > state.Lanes:
 		level := driver.Risk
 		if state.Members == state.Lanes+1 { // a standby, or a deployment under way
@@ -245,7 +247,7 @@ func (e *exam) letters(ctx context.Context, s subject, declared Group, noPrivate
 		return
 	case !e.examined(s, err):
 	case n < 0:
-		e.find(s, driver.Notice, driver.CheckSkipped, "list them", "the broker cannot count its dead letters without reading them")
+		e.find(s, driver.Notice, finding.Skipped, "list them", "the broker cannot count its dead letters without reading them")
 	case n > 0:
 		e.find(s, driver.Risk, "dead-letters-waiting", "list them by cause, mend the cause, and redrive or purge them",
 			"%s in %q", counted(n, "dead letter waits", "dead letters wait"), name)
@@ -267,4 +269,18 @@ func counted(n int64, one, many string) string {
 		return "1 " + one
 	}
 	return fmt.Sprintf("%d %s", n, many)
+}
+
+// onLoopback reports whether every address is this machine's.
+func onLoopback(addresses []string) bool {
+	for _, address := range addresses {
+		host, _, err := net.SplitHostPort(address)
+		if err != nil {
+			host = address
+		}
+		if !strings.EqualFold(host, "localhost") && !net.ParseIP(host).IsLoopback() {
+			return false
+		}
+	}
+	return len(addresses) > 0
 }

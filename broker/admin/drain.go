@@ -6,6 +6,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"log/slog"
 	"sync"
 	"time"
 
@@ -26,9 +27,8 @@ const (
 
 // drainLetters redrives all of a group's letters through the basic driver
 // contract, for a driver that is not [driver.Operable].
-func drainLetters(ctx context.Context, d driver.Driver, cfg RedriveConfig) (RedriveResult, error) {
-	r := &drain{cfg: cfg, driver: d, run: rand.Text(), held: map[sighting]bool{}}
-	r.result.Remaining = -1
+func (c *Client) drainLetters(ctx context.Context, s Selection) (Result, error) {
+	r := &drain{cfg: s, log: c.cfg.Logger, driver: c.driver, layout: c.layout, run: rand.Text(), held: map[sighting]bool{}}
 	err := r.do(ctx)
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -36,7 +36,8 @@ func drainLetters(ctx context.Context, d driver.Driver, cfg RedriveConfig) (Redr
 }
 
 type drain struct {
-	cfg     RedriveConfig
+	cfg     Selection
+	log     *slog.Logger
 	driver  driver.Driver
 	layout  *wire.Layout
 	run     string // marks this run's copies, so that it does not chase them
@@ -45,7 +46,7 @@ type drain struct {
 	stop    context.CancelCauseFunc
 
 	mu       sync.Mutex
-	result   RedriveResult
+	result   Result
 	held     map[sighting]bool // this run's own copies, which have come back
 	active   int
 	lastSeen time.Time
@@ -59,17 +60,16 @@ type sighting struct {
 
 func (r *drain) do(ctx context.Context) error {
 	cfg := &r.cfg
-	r.layout = wire.NewLayout(r.driver.Abilities().Binding)
 	opening, cancel := context.WithTimeout(ctx, callLimit)
 	defer cancel()
-	sender, err := r.driver.Private(opening, driver.GroupSpec{Topic: cfg.Topic, Name: cfg.Group, Options: cfg.Options, Logger: cfg.Logger})
+	sender, err := r.driver.Private(opening, driver.GroupSpec{Topic: cfg.Topic, Name: cfg.Group, Options: cfg.Options, Logger: r.log})
 	if err != nil {
 		return err
 	}
 	spec := driver.GroupSpec{
 		Topic: cfg.DeadLetterTopic, Name: readerName(cfg.Topic, cfg.Group), Unordered: true, Inspect: true,
 		Concurrency: 64, Window: 1024, WindowBytes: 64 << 20, Timeout: callLimit, Hold: callLimit, Drain: 10 * time.Second,
-		Logger: cfg.Logger.With("topic", cfg.DeadLetterTopic),
+		Logger: r.log.With("topic", cfg.DeadLetterTopic),
 	}
 	group, err := r.driver.Group(opening, spec)
 	if errors.Is(err, broker.ErrNotFound) {
@@ -84,7 +84,7 @@ func (r *drain) do(ctx context.Context) error {
 	closing, cancel := context.WithTimeout(context.WithoutCancel(ctx), spec.Drain)
 	defer cancel()
 	if left, countErr := group.Backlog(closing); countErr == nil {
-		r.locked(func() { r.result.Remaining = left })
+		r.locked(func() { r.result.Remaining = known(left) })
 	}
 	return errors.Join(err, r.private.Close(closing), r.topics.Close(closing), group.Close(closing))
 }
@@ -171,7 +171,7 @@ func (r *drain) handle(ctx context.Context, m *engine.Message) error {
 		r.locked(func() { r.held[sighting{m.ID, failure.Last.UnixNano()}] = true })
 		return keep(errors.New("this redrive has had the letter already"))
 	case ours:
-		count, err = &r.result.Moved, r.private.PublishOne(ctx, new(r.layout.ForRedrive(m.Raw, &m.Received, r.run)))
+		count, err = &r.result.Done, r.private.PublishOne(ctx, new(r.layout.ForRedrive(m.Raw, &m.Received, r.run)))
 	case !r.driver.Abilities().History: // acknowledging removes it for its own group too, so put it back first
 		var p *send.Pipeline
 		if p, err = r.topics.Get(ctx, driver.TopicSpec{Name: r.cfg.DeadLetterTopic, DeadLetters: true}); err == nil {

@@ -10,7 +10,7 @@ import (
 	_ "github.com/ferry/ferry/broker/memory"
 )
 
-func ExampleRedrive() {
+func ExampleClient_Redrive() {
 	ctx := context.Background()
 	bus, err := broker.Open(ctx, "mem://redrive", broker.Config{Source: "shop", Provision: true})
 	if err != nil {
@@ -29,7 +29,7 @@ func ExampleRedrive() {
 		return
 	}
 
-	result, err := admin.Redrive(ctx, bus, admin.RedriveConfig{Topic: "orders", Group: "billing"})
-	fmt.Println(result.Moved, err)
+	result, err := admin.New(bus, admin.Config{}).Redrive(ctx, admin.Selection{Topic: "orders", Group: "billing"}, admin.Run{})
+	fmt.Println(result.Done, err)
 	// Output: 1 <nil>
 }

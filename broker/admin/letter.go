@@ -17,7 +17,7 @@ import (
 )
 
 // Letter is a dead letter, or the first message of a key that an inbox has parked.
-// Its JSON form is one line of [Client.Export], with the message as in [Entry].
+// Its JSON form is one line of "ferry dlq export", with the message as in [Entry].
 type Letter struct {
 	// Ref tells the letter from others with its message's ID, and stays the same while it waits.
 	Ref string
@@ -32,7 +32,7 @@ type Letter struct {
 
 // MarshalJSON implements json.Marshaler.
 func (l Letter) MarshalJSON() ([]byte, error) {
-	f, cause := l.Failure, CauseOf(l.Failure.Error)
+	f, cause := l.Failure, causeOf(l.Failure.Error)
 	return json.Marshal(struct {
 		Version     int          `json:"version"`
 		Ref         string       `json:"ref"`
@@ -100,7 +100,7 @@ func (f *Filter) passes(l *Letter) bool {
 	case f.Cause == "":
 		return true
 	}
-	cause := CauseOf(l.Failure.Error)
+	cause := causeOf(l.Failure.Error)
 	return f.Cause == cause || f.Cause == causeID(cause)
 }
 

@@ -52,7 +52,10 @@ func TestRedrivingOneCauseLeavesTheOther(t *testing.T) {
 		r.equal("the number of causes", len(causes), 2)
 		r.equal("the causes", []any{causes[0].Text, causes[0].Count, causes[1].Text, causes[1].Count}, []any{"no account … for order …", n / 2, "the card was declined", n / 2})
 		// This stops early, and so leaves a queue's keys out of order.
-		l, err := r.c.Letter(r.ctx, r.billing, causes[0].ExampleRef)
+		var l admin.Letter
+		for l, err = range r.c.Letters(r.ctx, r.selecting(admin.Filter{ID: causes[0].ExampleRef})) {
+			break
+		}
 		r.must(err)
 		if l.Failure.Error != causes[0].Example || l.Failure.Group != "billing" || l.Failure.Stack == "" || l.Message.Headers.Len() > 0 {
 			r.Fatalf("the example is %+v, with the message %+v", l, l.Message)
@@ -160,16 +163,14 @@ func TestFilters(t *testing.T) {
 	} {
 		r.equal(fmt.Sprintf("%+v", c.filter), r.listed(c.filter), c.want)
 	}
-	_, err := r.c.Letter(r.ctx, r.billing, "10")
-	r.refused("a missing letter", err, broker.ErrNotFound, `"10"`)
 	if _, err := r.c.Purge(r.ctx, r.selecting(admin.Filter{Since: at(4), Until: at(2)}), admin.Run{}); err == nil {
 		t.Error("a range that ends before it starts was accepted")
 	}
-	_, err = r.c.Causes(r.ctx, admin.Selection{Topic: r.topic, Group: "typo"})
+	_, err := r.c.Causes(r.ctx, admin.Selection{Topic: r.topic, Group: "typo"})
 	r.refused("a missing group", err, broker.ErrNotFound, "typo.dlq")
 }
 
-func TestExportKeepsEveryByte(t *testing.T) {
+func TestALettersJSONKeepsEveryByte(t *testing.T) {
 	r := newRig(t, targetNamed("memory"))
 	r.apply(r.topology("billing"))
 	msgs := numbered(0, 4, 1)
@@ -177,8 +178,10 @@ func TestExportKeepsEveryByte(t *testing.T) {
 	msgs[3].Headers.Set("raw", "\xfe")
 	r.plant(msgs)
 	var out bytes.Buffer
-	n, err := r.c.Export(r.ctx, &out, r.billing)
-	r.must(err)
+	for l, err := range r.c.Letters(r.ctx, r.billing) {
+		r.must(err)
+		r.must(json.NewEncoder(&out).Encode(l))
+	}
 	var got []string
 	for line := range strings.Lines(out.String()) {
 		var l struct {
@@ -190,7 +193,7 @@ func TestExportKeepsEveryByte(t *testing.T) {
 		got = append(got, fmt.Sprintf("%d %s %s%s", l.Version, l.Cause, l.Message.Body, l.Message.Headers))
 	}
 	r.equal("the lines", got, []string{`1 even "body 0"`, `1 odd null`, `1 even ""`, `1 odd {"base64":"/wA="}[["raw",{"base64":"/g=="}]]`})
-	r.equal("what was counted, and what is left", []int{n, len(r.listed(admin.Filter{}))}, []int{4, 4})
+	r.equal("what is left", len(r.listed(admin.Filter{})), 4)
 }
 
 func TestRateLimit(t *testing.T) {

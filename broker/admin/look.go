@@ -1,15 +1,9 @@
 package admin
 
 import (
-	"bufio"
 	"context"
-	"encoding/json"
 	"errors"
-	"io"
 	"iter"
-
-	"github.com/ferry/ferry/broker"
-	"github.com/ferry/ferry/broker/driver"
 )
 
 // errEnough ends a look whose caller wants no more.
@@ -72,31 +66,4 @@ func (c *Client) parked(ctx context.Context, s *Selection, visit func(*Letter) e
 		}
 	}
 	return nil
-}
-
-// Letter returns the first selected letter with a message ID or Ref, or [broker.ErrNotFound].
-func (c *Client) Letter(ctx context.Context, s Selection, id string) (Letter, error) {
-	if s.ID = id; id != "" {
-		for l, err := range c.Letters(ctx, s) {
-			return l, err
-		}
-	}
-	return Letter{}, driver.Errorf(broker.ErrNotFound, "ferry: topic %.200q, group %.200q has no dead letter %.200q: it may have been redriven or purged", s.Topic, s.Group, id)
-}
-
-// Export writes the selected letters as JSON lines, and counts them. They stay where they are.
-func (c *Client) Export(ctx context.Context, w io.Writer, s Selection) (int, error) {
-	buffered, n := bufio.NewWriter(w), 0
-	lines := json.NewEncoder(buffered)
-	for l, err := range c.Letters(ctx, s) {
-		if err == nil {
-			err = failed(lines.Encode(l), "exporting")
-		}
-		if err != nil {
-			_ = buffered.Flush() // the first error is the one that matters
-			return n, err
-		}
-		n++
-	}
-	return n, failed(buffered.Flush(), "exporting")
 }

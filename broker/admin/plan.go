@@ -84,7 +84,7 @@ func (c *Client) Plan(ctx context.Context, t *Topology) (Plan, error) {
 	if t == nil {
 		return Plan{}, errors.New("ferry: there is no topology to plan")
 	}
-	if err := t.Validate(); err != nil {
+	if err := t.check(); err != nil {
 		return Plan{}, err
 	}
 	p := &planner{Client: *c}

@@ -5,10 +5,8 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
-	"log/slog"
 	"time"
 
-	"github.com/ferry/ferry/broker"
 	"github.com/ferry/ferry/broker/driver"
 	"github.com/ferry/ferry/broker/internal/send"
 	"github.com/ferry/ferry/internal/backoff"
@@ -59,7 +57,8 @@ type Result struct {
 //
 // A letter is removed only once its copy is confirmed, so an interruption loses
 // nothing; only a killed process or a broker's failure can repeat the last batch.
-// Run one redrive or purge at a time for a group.
+// Run one redrive or purge at a time for a group. A driver that is not
+// [driver.Operable] can only redrive everything, with a zero Run.
 func (c *Client) Redrive(ctx context.Context, s Selection, run Run) (Result, error) {
 	m := &mover{Client: c, selection: &s, run: run, sends: true}
 	err := m.do(ctx)
@@ -73,36 +72,6 @@ func (c *Client) Purge(ctx context.Context, s Selection, run Run) (Result, error
 	m := &mover{Client: c, selection: &s, run: run}
 	err := m.do(ctx)
 	return m.result, failed(err, "purging the dead letters of topic %.200q, group %.200q", s.Topic, s.Group)
-}
-
-// RedriveConfig names the group whose dead letters go back to it.
-type RedriveConfig struct {
-	Topic, Group string
-	// Options are the subscription's, if it has any.
-	Options []driver.Option
-	// DeadLetterTopic is <Topic>.<Group>.dlq by default. It may be shared with other groups.
-	DeadLetterTopic string
-	// Logger is slog.Default if nil.
-	Logger *slog.Logger
-}
-
-// RedriveResult counts what a redrive did.
-type RedriveResult struct {
-	// Moved letters went back to the group. Skipped ones are other groups', and stay for them.
-	Moved, Skipped int
-	// Remaining is how many letters the broker still counts as unread, which
-	// includes those that failed again. It is -1 if the broker cannot tell.
-	Remaining int64
-}
-
-// Redrive is [Client.Redrive] for all of a group's letters. It works on any durable driver.
-func Redrive(ctx context.Context, bus *broker.Bus, cfg RedriveConfig) (RedriveResult, error) {
-	s := Selection{Topic: cfg.Topic, Group: cfg.Group, Options: cfg.Options, DeadLetterTopic: cfg.DeadLetterTopic}
-	r, err := New(bus, Config{Logger: cfg.Logger}).Redrive(ctx, s, Run{})
-	if !r.Remaining.Known {
-		r.Remaining.Value = -1
-	}
-	return RedriveResult{Moved: r.Done, Skipped: r.Skipped, Remaining: r.Remaining.Value}, err
 }
 
 // A mover is one redrive or purge.
@@ -130,8 +99,7 @@ func (m *mover) do(ctx context.Context) error {
 		return err
 	}
 	if m.op == nil && m.sends && !m.run.DryRun && m.run.Rate == 0 && s.Filter == (Filter{}) {
-		r, err := drainLetters(ctx, m.driver, RedriveConfig{s.Topic, s.Group, s.Options, s.DeadLetterTopic, m.cfg.Logger})
-		if m.result = (Result{Done: r.Moved, Skipped: r.Skipped, Remaining: known(r.Remaining)}); err != nil {
+		if m.result, err = m.drainLetters(ctx, *s); err != nil {
 			return err
 		}
 		return m.moveParked(ctx)

@@ -61,19 +61,20 @@ func TestAnInterruptedRedriveLosesAndRepeatsNothing(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		redrive := func(ration int64, limit time.Duration, want admin.RedriveResult, wantErr error) {
+		redrive := func(ration int64, limit time.Duration, done int, remaining int64, wantErr error) {
 			t.Helper()
+			want := admin.Result{Done: done, Remaining: admin.Maybe[int64]{Value: remaining, Known: true}}
 			left.Store(ration)
 			ctx, cancel := context.WithTimeout(t.Context(), limit)
 			defer cancel()
-			if got, err := admin.Redrive(ctx, operator, admin.RedriveConfig{Topic: "t", Group: "g"}); got != want || !errors.Is(err, wantErr) {
+			if got, err := admin.New(operator, admin.Config{}).Redrive(ctx, admin.Selection{Topic: "t", Group: "g"}, admin.Run{}); got != want || !errors.Is(err, wantErr) {
 				t.Errorf("got %+v and %v, want %+v and %v", got, err, want, wantErr)
 			}
 		}
-		redrive(2, time.Hour, admin.RedriveResult{Moved: 2, Remaining: 6}, broker.ErrRejected)
-		redrive(9, 2500*time.Millisecond, admin.RedriveResult{Moved: 3, Remaining: 3}, context.DeadlineExceeded)
-		redrive(9, time.Hour, admin.RedriveResult{Moved: 3}, nil)
-		redrive(9, time.Hour, admin.RedriveResult{}, nil)
+		redrive(2, time.Hour, 2, 6, broker.ErrRejected)
+		redrive(9, 2500*time.Millisecond, 3, 3, context.DeadlineExceeded)
+		redrive(9, time.Hour, 3, 0, nil)
+		redrive(9, time.Hour, 0, 0, nil)
 		if bus.WaitIdle(); seen != "abcdefgh" {
 			t.Errorf("the group got %q", seen)
 		}
@@ -83,12 +84,12 @@ func TestAnInterruptedRedriveLosesAndRepeatsNothing(t *testing.T) {
 func TestRedriveNamesWhatIsMissing(t *testing.T) {
 	bus := testkit.New(t)
 	bus.Handle(broker.Subscription{Topic: "t", Group: "g"}, func(context.Context, *broker.Message) error { return nil })
-	for want, cfg := range map[string]admin.RedriveConfig{
+	for want, cfg := range map[string]admin.Selection{
 		`no group "typo"`: {Topic: "t", Group: "typo"},
 		`"elsewhere"`:     {Topic: "t", Group: "g", DeadLetterTopic: "elsewhere"},
 		"Group is empty":  {Topic: "t"},
 	} {
-		if _, err := admin.Redrive(t.Context(), bus.Bus, cfg); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := admin.New(bus.Bus, admin.Config{}).Redrive(t.Context(), cfg, admin.Run{}); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %s", err, want)
 		}
 	}

@@ -57,8 +57,8 @@ type Group struct {
 	NoDeadLetters bool
 }
 
-// Validate reports every mistake in a topology. Plan and Apply call it.
-func (t *Topology) Validate() error {
+// check reports every mistake in a topology that was written in Go.
+func (t *Topology) check() error {
 	var errs []error
 	t.validate(func(at place, problem string) {
 		where := fmt.Sprintf("topic %.200q", t.Topics[at.topic].Name)

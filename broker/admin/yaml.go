@@ -24,15 +24,15 @@ const (
 	maxMistakes = 20
 )
 
-// FileError is one mistake in a topology file. ParseTopology joins all that it finds.
-type FileError struct {
+// fileError is one mistake in a topology file. ParseTopology joins all that it finds.
+type fileError struct {
 	File string
 	// Line counts from 1. It is 0 for a mistake in the file as a whole.
 	Line    int
 	Problem string
 }
 
-func (e *FileError) Error() string {
+func (e *fileError) Error() string {
 	if e.Line == 0 {
 		return e.File + ": " + e.Problem
 	}
@@ -54,7 +54,7 @@ func LoadTopology(path string) (*Topology, error) {
 }
 
 // ParseTopology reads and validates a topology in YAML, as UTF-8 or as UTF-16
-// with a byte-order mark. The name labels its errors, each a [*FileError].
+// with a byte-order mark. Each mistake is reported as name:line: problem.
 func ParseTopology(name string, data []byte) (*Topology, error) {
 	p := &parser{file: name, lines: map[place]int{}}
 	t := &Topology{}
@@ -81,7 +81,7 @@ type parser struct {
 
 func (p *parser) fail(line int, format string, args ...any) {
 	if len(p.errs) < maxMistakes {
-		p.errs = append(p.errs, &FileError{p.file, line, fmt.Sprintf(format, args...)})
+		p.errs = append(p.errs, &fileError{p.file, line, fmt.Sprintf(format, args...)})
 	}
 }
 

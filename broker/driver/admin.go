@@ -3,8 +3,6 @@ package driver
 import (
 	"context"
 	"math"
-	"net"
-	"strings"
 	"time"
 )
 
@@ -53,7 +51,7 @@ type Operator interface {
 	// CountLetters counts what OpenLetters would give, cheaply. -1 is unknown.
 	CountLetters(ctx context.Context, spec LetterSpec) (int64, error)
 
-	// OpenLetters returns a LetterLog or a LetterQueue.
+	// OpenLetters returns Letters, which may be a LetterQueue.
 	OpenLetters(ctx context.Context, spec LetterSpec) (Letters, error)
 }
 
@@ -80,20 +78,6 @@ type ServerState struct {
 	// Nodes is how many could hold a copy of a message, or 0 if that is unknown.
 	Nodes  int
 	Faults []Fault
-}
-
-// Loopback reports whether every address is this machine's.
-func (s ServerState) Loopback() bool {
-	for _, address := range s.Addresses {
-		host, _, err := net.SplitHostPort(address)
-		if err != nil {
-			host = address
-		}
-		if !strings.EqualFold(host, "localhost") && !net.ParseIP(host).IsLoopback() {
-			return false
-		}
-	}
-	return len(s.Addresses) > 0
 }
 
 // TopicState describes a topic.
@@ -124,7 +108,7 @@ type GroupState struct {
 
 // Fault is a risk that only the driver can recognise.
 type Fault struct {
-	// Check is one of the Check constants.
+	// Check is a fixed name, such as "replication". docs/operating.md lists those in use.
 	Check string
 	Level Level
 	// Problem says what is wrong and what follows from it, and Mend what to do.
@@ -144,20 +128,6 @@ const (
 	Risk
 	// Harm loses or withholds messages as things stand.
 	Harm
-)
-
-// The checks that drivers make. Their names are part of doctor's output.
-const (
-	CheckReplication   = "replication"
-	CheckMinInSync     = "min-isr"
-	CheckClassicQueue  = "classic-queue"
-	CheckUnbounded     = "unbounded"
-	CheckDeliveryLimit = "delivery-limit"
-	CheckVisibility    = "visibility-timeout"
-	CheckDrops         = "drops-messages"
-	CheckDurability    = "durability"
-	CheckNoConsumer    = "no-consumer"
-	CheckSkipped       = "not-checked"
 )
 
 // BrowseSpec says what part of a topic to read.

@@ -18,17 +18,15 @@ type LetterSpec struct {
 	Logger *slog.Logger
 }
 
-// Letters is an open dead-letter topic, for one goroutine.
+// Letters is an open dead-letter topic, for one goroutine. Unless it is a
+// LetterQueue it is a log: reading takes nothing, it ends where the topic ended
+// when it was opened, and Remove affects no other reader.
 type Letters interface {
 	// Next returns at most limit letters, oldest first, or io.EOF.
 	Reader
 	// Remove makes sure that letters from the latest Next are not given again.
 	Remove(ctx context.Context, letters []Delivery) error
 }
-
-// LetterLog is Letters that can be read without taking them. It ends where the
-// topic ended when it was opened, and Remove affects no other reader.
-type LetterLog = Letters
 
 // LetterQueue is Letters that can only be read from the front. Package admin
 // looks through it by putting a copy of each at the back. Opening one fails with

@@ -136,11 +136,11 @@ func TestTwentyMegabytesCrossARetryAndARedrive(t *testing.T) {
 
 			must(t, bus.Publish(ctx, topic, &broker.Message{Key: "k", Body: body}))
 			await("the dead letter", lettered)
-			result, err := admin.Redrive(ctx, bus, admin.RedriveConfig{Topic: topic, Group: "g", Logger: quiet})
+			result, err := admin.New(bus, admin.Config{Logger: quiet}).Redrive(ctx, admin.Selection{Topic: topic, Group: "g"}, admin.Run{})
 			must(t, err)
 			await("the redriven message", handled)
-			if result.Moved != 1 || runs.Load() != 3 {
-				t.Errorf("%d letters moved and the handler ran %d times, want 1 and 3", result.Moved, runs.Load())
+			if result.Done != 1 || runs.Load() != 3 {
+				t.Errorf("%d letters moved and the handler ran %d times, want 1 and 3", result.Done, runs.Load())
 			}
 		})
 	}

@@ -254,8 +254,8 @@ func redrive(e *env) {
 	run := func(want int) {
 		e.Helper()
 		round.Add(1)
-		result, err := admin.Redrive(e.Context(), operator.Bus, admin.RedriveConfig{Topic: e.topic, Group: e.group, Logger: e.log})
-		if err != nil || result.Moved != want {
+		result, err := admin.New(operator.Bus, admin.Config{Logger: e.log}).Redrive(e.Context(), admin.Selection{Topic: e.topic, Group: e.group}, admin.Run{})
+		if err != nil || result.Done != want {
 			e.Fatalf("redrive %d gave %+v, %v; want %d moved", round.Load(), result, err, want)
 		}
 	}
@@ -293,8 +293,8 @@ func redriveFromSharedTopic(e *env) {
 	}
 	mended.open()
 	for _, s := range slices.Backward(subs) {
-		result, err := admin.Redrive(e.Context(), n.Bus, admin.RedriveConfig{Topic: s.Topic, Group: s.Group, DeadLetterTopic: shared, Logger: e.log})
-		if err != nil || result.Moved != 1 {
+		result, err := admin.New(n.Bus, admin.Config{Logger: e.log}).Redrive(e.Context(), admin.Selection{Topic: s.Topic, Group: s.Group, DeadLetterTopic: shared}, admin.Run{})
+		if err != nil || result.Done != 1 {
 			e.Fatalf("redriving %s gave %+v, %v; want 1 moved", s.Group, result, err)
 		}
 		if m := receive(e, "a redriven message", got); m.ID != s.Group || m.Source != s.Group {
