@@ -9,6 +9,7 @@ import (
 	"github.com/aws/aws-sdk-go-v2/aws"
 	"github.com/aws/aws-sdk-go-v2/service/sns"
 	awssqs "github.com/aws/aws-sdk-go-v2/service/sqs"
+	"github.com/aws/aws-sdk-go-v2/service/sqs/types"
 	"github.com/nats-io/nats.go/jetstream"
 	amqp "github.com/rabbitmq/amqp091-go"
 	"github.com/twmb/franz-go/pkg/kadm"
@@ -56,6 +57,13 @@ func (r *rig) queueURL(suffix string) *string {
 	out, err := driverOf[*sqs.Driver](r).SQS().GetQueueUrl(r.ctx, &awssqs.GetQueueUrlInput{QueueName: aws.String(r.awsName(suffix))})
 	r.must(err)
 	return out.QueueUrl
+}
+
+func (r *rig) queueARN(suffix string) string {
+	out, err := driverOf[*sqs.Driver](r).SQS().GetQueueAttributes(r.ctx,
+		&awssqs.GetQueueAttributesInput{QueueUrl: r.queueURL(suffix), AttributeNames: []types.QueueAttributeName{types.QueueAttributeNameQueueArn}})
+	r.must(err)
+	return out.Attributes["QueueArn"]
 }
 
 func (r *rig) pulsarPath(suffix string) string {

@@ -14,9 +14,11 @@ import (
 	"github.com/ferry/ferry/internal/servers"
 )
 
+var everyBroker = []*servers.Kind{servers.Kafka, servers.NATS, servers.Rabbit, servers.Pulsar, servers.Redis, servers.SNS}
+
 func TestRedriveOfOneCauseOnEveryBroker(t *testing.T) {
 	t.Parallel()
-	for _, kind := range []*servers.Kind{servers.Kafka, servers.NATS, servers.Rabbit, servers.Pulsar, servers.Redis, servers.SNS} {
+	for _, kind := range everyBroker {
 		t.Run(kind.Name, func(t *testing.T) {
 			t.Parallel()
 			redriveOneCause(t, servers.Shared(t, kind).URL)

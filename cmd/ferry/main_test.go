@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"flag"
 	"io"
 	"log/slog"
 	"os"
@@ -22,7 +23,7 @@ import (
 // asCommand makes the test binary run main, which spares the tests a second link of six clients.
 const asCommand = "FERRY_TEST_AS_COMMAND"
 
-const patience = 2 * time.Minute
+var patience = flag.Duration("patience", 2*time.Minute, "the longest wait for one command or condition")
 
 var quiet = slog.New(slog.DiscardHandler)
 
@@ -48,7 +49,7 @@ func check(t *testing.T, err error) {
 
 func await(t *testing.T, what string, holds func() bool) {
 	t.Helper()
-	for deadline, pause := time.Now().Add(patience), 5*time.Millisecond; !holds(); pause = min(2*pause, time.Second) {
+	for deadline, pause := time.Now().Add(*patience), 5*time.Millisecond; !holds(); pause = min(2*pause, time.Second) {
 		if time.Now().After(deadline) {
 			t.Fatalf("never saw %s", what)
 		}
@@ -87,12 +88,13 @@ type call struct {
 	args           []string
 	stdout, stderr transcript
 	interrupt      func()
+	kill           func() // only for a process
 	wait           func() int
 }
 
 // inProcess starts the command here, where it shares the test's mem:// broker. A typist is a terminal.
 func inProcess(t *testing.T, stdin io.Reader, args ...string) *call {
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	ctx, cancel := context.WithTimeout(t.Context(), *patience)
 	c, code := &call{t: t, args: args, interrupt: cancel}, make(chan int, 1)
 	a := newApp(stdin, &c.stdout, &c.stderr)
 	_, a.interactive = stdin.(typist)
@@ -108,9 +110,10 @@ type typist struct{ io.Reader }
 func spawn(t *testing.T, env []string, stdin io.Reader, args ...string) *call {
 	self, err := os.Executable()
 	check(t, err)
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	ctx, cancel := context.WithTimeout(t.Context(), *patience)
 	cmd := exec.CommandContext(ctx, self, args...)
 	c := &call{t: t, args: args, interrupt: func() { check(t, cmd.Process.Signal(os.Interrupt)) }}
+	c.kill = func() { check(t, cmd.Process.Kill()) }
 	cmd.Env = slices.Concat(os.Environ(), env, []string{asCommand + "=1", "GORACE=atexit_sleep_ms=0"})
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = stdin, &c.stdout, &c.stderr
 	check(t, cmd.Start())

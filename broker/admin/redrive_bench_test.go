@@ -1,0 +1,60 @@
+package admin_test
+
+import (
+	"bytes"
+	"flag"
+	"runtime"
+	"testing"
+	"time"
+
+	"github.com/ferry/ferry/broker/admin"
+)
+
+var letters = flag.Int("letters", 100_000, "how many dead letters BenchmarkRedrive moves")
+
+func liveHeap() float64 {
+	var stats runtime.MemStats
+	runtime.GC()
+	runtime.ReadMemStats(&stats)
+	return float64(stats.HeapAlloc) / (1 << 20)
+}
+
+// BenchmarkRedrive reports the highest live heap in each half of one redrive of
+// 1 KiB letters, and fails if it grew with their number. Run it with -benchtime=1x.
+func BenchmarkRedrive(b *testing.B) {
+	for _, on := range targets[1:] { // the memory broker's messages are on this heap
+		b.Run(on.name, func(b *testing.B) {
+			for b.Loop() {
+				redriveMany(b, newRig(b, on), *letters)
+			}
+		})
+	}
+}
+
+func redriveMany(b *testing.B, r *rig, n int) {
+	r.apply(r.topology("billing"))
+	body := bytes.Repeat([]byte("x"), 1<<10)
+	for from := 0; from < n; from += 2000 {
+		msgs := numbered(from, min(from+2000, n), n/4)
+		for _, m := range msgs {
+			m.Body = body
+		}
+		r.plant(msgs)
+	}
+	var peaks [2]float64
+	sampled, began := 0, time.Now()
+	result, err := r.c.Redrive(r.ctx, r.billing, admin.Run{Progress: func(p admin.Progress) {
+		if p.Read < sampled || p.Read >= sampled+n/20 { // a queue is read twice
+			half := &peaks[min(2*p.Done/n, 1)]
+			sampled, *half = p.Read, max(*half, liveHeap())
+		}
+	}})
+	r.must(err)
+	b.ReportMetric(float64(n)/time.Since(began).Seconds(), "letters/s")
+	b.ReportMetric(peaks[0], "MiB-first-half")
+	b.ReportMetric(peaks[1], "MiB-second-half")
+	r.equal("what was redriven, and what is left", []any{result.Done, result.Remaining}, []int{n, 0})
+	if slack := 4.0; peaks[1] > peaks[0]+slack { // at 100,000 letters, under 100 bytes for each
+		b.Errorf("the live heap grew from %.1f to %.1f MiB", peaks[0], peaks[1])
+	}
+}

@@ -1,0 +1,69 @@
+package admin_test
+
+import (
+	"os"
+	"reflect"
+	"strings"
+	"testing"
+	"time"
+
+	"golang.org/x/text/encoding/unicode"
+
+	"github.com/ferry/ferry/broker/admin"
+)
+
+func TestATopologyReadsTheSameHoweverItWasSaved(t *testing.T) {
+	want := &admin.Topology{Topics: []admin.Topic{{
+		Name: "orders", Owner: "payments", Partitions: 12, Replicas: 3, MinInSync: 2, Retention: 7 * 24 * time.Hour, MaxLength: 1_000_000,
+		Groups: []admin.Group{
+			{Name: "billing", DeadLetterOwner: "on-call"},
+			{
+				Name: "emails", Owner: "café", Unordered: true, Filter: []string{"eu.*"}, Latest: true,
+				RetryTiers: []time.Duration{5 * time.Second, time.Minute, 15 * time.Minute}, DeadLetterTopic: "failed-emails",
+			},
+			{Name: "ledger", NoDeadLetters: true},
+		},
+	}}}
+	data, err := os.ReadFile("testdata/topology.yaml")
+	if err != nil {
+		t.Fatal(err)
+	}
+	plain := string(data)
+	windows := strings.ReplaceAll(plain, "\n", "\r\n")
+	wide, err := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(windows)
+	if err != nil {
+		t.Fatal(err)
+	}
+	for name, text := range map[string]string{"plain": plain, "CRLF": windows, "BOM": "\uFEFF" + windows, "UTF-16": wide, "markers": "---\n" + plain + "---\n"} {
+		if got, err := admin.ParseTopology(name, []byte(text)); err != nil || !reflect.DeepEqual(got, want) {
+			t.Errorf("%s: got %+v and %v", name, got, err)
+		}
+	}
+}
+
+func TestAMistakeInATopologyNamesItsLineAndTheWayOut(t *testing.T) {
+	const head = "version: 1\ntopics:\n  - name: orders\n"
+	for text, want := range map[string][]string{
+		"":                                             {"t.yaml: the file is empty"},
+		"version: 2\n":                                 {"t.yaml:1:", "upgrade"},
+		head + "    partitons: 3\n":                    {"t.yaml:4:", `"partitions"`},
+		head + "    retention: 7\n":                    {"t.yaml:4:", "its unit"},
+		head + "    replicas: 0\n":                     {"t.yaml:4:", "whole number"},
+		head + "    name: other\n":                     {"t.yaml:4:", "first on line 3"},
+		head + "  - name: orders\n":                    {"t.yaml:4:", "listed twice"},
+		head + "\towner: me\n":                         {"spaces, not tabs"},
+		head + "    owner: caf\xe9":                    {"save it as UTF-8"},
+		head + "---\n" + head:                          {"t.yaml:4:", "second document"},
+		head + "    replicas: 1\n    min_in_sync: 2\n": {"t.yaml:5:", "lower it"},
+		head + "    groups:\n      - name: g\n        retry_tiers: [1m, 5s]\n":   {"t.yaml:6:", "rise"},
+		head + "    groups:\n      - name: g\n        dead_letter_topic: orders": {"t.yaml:6:", "the topic itself"},
+		"topics:\n  - &a {name: t, <<: *a}\n":                                    {"in a circle"},
+	} {
+		_, err := admin.ParseTopology("t.yaml", []byte(text))
+		for _, words := range want {
+			if err == nil || !strings.Contains(err.Error(), words) {
+				t.Errorf("%q gave %v, want %q", text, err, words)
+			}
+		}
+	}
+}

@@ -1,0 +1,103 @@
+package main
+
+import (
+	"context"
+	"crypto/rand"
+	"flag"
+	"fmt"
+	"strconv"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/internal/servers"
+)
+
+var letters = flag.Int("letters", 200, "how many dead letters the redrive that is killed has to move")
+
+func TestKillingARedriveLosesNothing(t *testing.T) {
+	t.Parallel()
+	for _, kind := range everyBroker {
+		t.Run(kind.Name, func(t *testing.T) {
+			t.Parallel()
+			url := servers.Shared(t, kind).URL
+			if kind == servers.SNS { // what the killed process held stays hidden for a lease
+				url += "&lease=5s&wait=1s"
+			}
+			killRedrive(t, url, *letters)
+		})
+	}
+}
+
+// A ledger checks that the numbers of each key first arrive in order.
+type ledger struct {
+	t    *testing.T
+	keys int
+
+	mu                sync.Mutex
+	seen              []bool
+	distinct, repeats int
+}
+
+func (l *ledger) handle(_ context.Context, m *broker.Message) error {
+	i, err := strconv.Atoi(m.ID)
+	if err != nil {
+		return err
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.seen[i] {
+		l.repeats++
+		return nil
+	}
+	if i >= l.keys && !l.seen[i-l.keys] {
+		l.t.Errorf("letter %d came before its predecessor", i)
+	}
+	l.seen[i] = true
+	l.distinct++
+	return nil
+}
+
+func (l *ledger) await(n int) (repeats int) {
+	l.t.Helper()
+	await(l.t, fmt.Sprint(n, " letters handled"), func() bool {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		repeats = l.repeats
+		return l.distinct >= n
+	})
+	return repeats
+}
+
+func killRedrive(t *testing.T, url string, n int) {
+	topic := "kill-" + strings.ToLower(rand.Text()[:8])
+	s, l := startService(t, url, false), &ledger{t: t, keys: n / 4, seen: make([]bool, n)}
+	s.ferry("apply", writeFile(t, "topology.yaml", "version: 1\ntopics: [{name: "+topic+", partitions: 2, groups: [{name: billing}]}]")).exits(0)
+	_, err := s.Subscribe(t.Context(), broker.Subscription{Topic: topic, Group: "billing"}, l.handle)
+	check(t, err)
+	var batch []*broker.Message
+	for i, began := 0, time.Now().Add(-time.Hour); i < n; i++ {
+		m, at := &broker.Message{ID: strconv.Itoa(i), Key: strconv.Itoa(i % l.keys), Body: []byte("{}")}, began.Add(time.Duration(i)*time.Millisecond).Format(time.RFC3339Nano)
+		for name, value := range map[string]string{"version": "1", "topic": topic, "group": "billing", "attempts": "1", "first-failed": at, "last-failed": at, "error": "declined"} {
+			m.Headers.Set("ferry-dlq-"+name, value)
+		}
+		if batch = append(batch, m); len(batch) == 2000 || i == n-1 {
+			check(t, s.Publish(t.Context(), topic+".billing.dlq", batch...))
+			batch = nil
+		}
+	}
+
+	// The rate leaves half a minute in which to kill it. A large run hardly feels it, and is killed in the middle.
+	command, killAt := []string{"dlq", "redrive", topic, "billing", "--url", url}, n/20
+	if n >= 10_000 {
+		killAt = n / 2
+	}
+	doomed := spawn(t, nil, nil, append(command, "--rate", fmt.Sprint(float64(n)/30))...)
+	l.await(killAt)
+	doomed.kill()
+	doomed.exits(-1)
+	again := s.ferry(command[:4]...).exits(0, "now has 0")
+	t.Logf("all %d were handled, and %d of them twice. The second run: %s", n, l.await(n), &again.stdout)
+}
