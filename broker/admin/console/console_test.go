@@ -162,11 +162,11 @@ type moodyOperator struct {
 	d *moody
 }
 
-func (o moodyOperator) List(ctx context.Context) (map[string][]string, error) {
+func (o moodyOperator) List(ctx context.Context, topic string) (map[string][]string, error) {
 	if err := o.d.failure.Load(); err != nil {
 		return nil, *err
 	}
-	return o.Operator.List(ctx)
+	return o.Operator.List(ctx, topic)
 }
 
 func TestHistoryIsBoundedAndNeverShowsUnknownAsZero(t *testing.T) {
