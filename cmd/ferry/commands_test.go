@@ -98,7 +98,6 @@ func TestPlanApplyDoctorAndLag(t *testing.T) {
 	s.ferry("lag").exits(0, "no groups")
 	s.ferry("apply", file).exits(0, "3 of 3 created")
 	s.ferry("plan", "--topology", file, "--json").exits(0, `"action":"keep"`)
-	s.ferry("apply", writeFile(t, "drift.yaml", strings.Replace(topology, "4", "8", 1))).exits(exitFindings, "partitions is 4, not 8")
 
 	s.ferry("pub", "orders", "a", "b").exits(0)
 	s.ferry("lag", "--topology", file, "--max-backlog=2").exits(0, "orders billing 2", "payments")
@@ -143,7 +142,7 @@ func TestReplay(t *testing.T) {
 func TestOutboxOnEveryDatabase(t *testing.T) {
 	t.Parallel()
 	for dialect, kind := range map[sqlstore.Dialect]*servers.Kind{sqlstore.Postgres: servers.Postgres, sqlstore.MySQL: servers.MySQL, sqlstore.SQLite: nil} {
-		t.Run(string(dialect), func(t *testing.T) {
+		t.Run(dialect.String(), func(t *testing.T) {
 			s, address := inMemory(t), "sqlite:"+writeFile(t, "shop?.db", "")
 			if kind != nil {
 				u, err := url.Parse(servers.Shared(t, kind).URL)
@@ -203,6 +202,7 @@ func TestDevServesUntilCtrlCAndLeavesNothing(t *testing.T) {
 	dev := spawn(t, []string{"TMPDIR=" + scratch}, nil, "dev", "--port=0", "--listen=127.0.0.1:0", "--json", "--topology", writeFile(t, "t.yaml", topology))
 	var at struct{ URL, Console string }
 	dev.says("\n").decode(&at)
+	inProcess(t, nil, "apply", writeFile(t, "drift.yaml", strings.Replace(topology, "4", "8", 1)), "--url", at.URL).exits(exitFindings, "partitions is 4, not 8")
 	tail := spawn(t, nil, nil, "tail", "orders", "--url", at.URL).says("Watching")
 	inProcess(t, nil, "pub", "orders", "hello", "--url", at.URL).exits(0)
 	tail.says("hello").interrupt()

@@ -35,7 +35,10 @@ if ! have chromium; then
 	for package in "$work"/archives/*.deb; do
 		dpkg-deb --extract "$package" "$root"
 	done
-	echo "<fontconfig><dir>$root/usr/share/fonts</dir><dir>/usr/share/fonts</dir><cachedir>$root/font-cache</cachedir></fontconfig>" >"$root/fonts.conf"
+	cat >"$root/fonts.conf" <<-END
+		<fontconfig><dir>$root/usr/share/fonts</dir><dir>/usr/share/fonts</dir><cachedir>$root/font-cache</cachedir>
+		<match><edit name="family" mode="append_last"><string>DejaVu Sans</string></edit></match></fontconfig>
+	END
 	libraries=lib/$(uname -m)-linux-gnu
 	cat >"$work/chromium" <<-END
 		#!/bin/sh
