@@ -77,7 +77,7 @@ func (o operator) List(ctx context.Context, _ string) (map[string][]string, erro
 			add(topic, id)
 		}
 	}
-	for ours, theirs := range o.d.cfg.TopicNames {
+	for ours, theirs := range o.d.cfg.Topics {
 		if groups, ok := found[theirs]; ok {
 			delete(found, theirs)
 			found[ours] = groups
@@ -123,15 +123,15 @@ func (o operator) Topic(ctx context.Context, spec driver.TopicSpec) (state drive
 	state.MinInSync, _ = strconv.Atoi(settings["min.insync.replicas"])
 	deletes := strings.Contains(cmp.Or(settings["cleanup.policy"], "delete"), "delete")
 	compacts, sized := strings.Contains(settings["cleanup.policy"], "compact"), cmp.Or(settings["retention.bytes"], "-1") != "-1"
-	if ms, err := strconv.ParseInt(settings["retention.ms"], 10, 64); !deletes || err == nil && (ms < 0 || ms > Forever.Milliseconds()) {
-		state.Retention = Forever
+	if ms, err := strconv.ParseInt(settings["retention.ms"], 10, 64); !deletes || err == nil && (ms < 0 || ms > driver.Forever.Milliseconds()) {
+		state.Retention = driver.Forever
 	} else {
 		state.Retention = time.Duration(ms) * time.Millisecond
 	}
 	if settings["unclean.leader.election.enable"] == "true" {
 		fault(finding.Durability, driver.Risk, "set unclean.leader.election.enable=false", "a replica that is behind may become leader, which loses confirmed messages")
 	}
-	switch keeps := state.Retention == Forever && !sized && !compacts; {
+	switch keeps := state.Retention == driver.Forever && !sized && !compacts; {
 	case spec.DeadLetters && !keeps:
 		fault(finding.Drops, driver.Risk, "set cleanup.policy=delete, retention.ms=-1 and retention.bytes=-1", "its retention or compaction deletes dead letters that nobody has dealt with")
 	case !spec.DeadLetters && keeps:
@@ -269,7 +269,7 @@ func (o operator) oldest(ctx context.Context, heads map[string]map[int32]kgo.Off
 
 func (o operator) Shaped(_ string, s driver.Shape) (driver.Driver, driver.Shape, error) {
 	d, cfg := o.d, o.d.cfg
-	t := &cfg.Topics
+	t := &cfg
 	t.Partitions, t.Replicas = cmp.Or(s.Partitions, t.Partitions), cmp.Or(s.Replicas, t.Replicas)
 	t.MinInSync, t.Retention = cmp.Or(s.MinInSync, t.MinInSync), cmp.Or(s.Retention, t.Retention)
 	if t.MinInSync > cmp.Or(t.Replicas, defaultReplicas) || t.Replicas > 1<<15-1 || t.Retention != 0 && t.Retention < time.Millisecond {

@@ -12,14 +12,16 @@ import (
 
 	"github.com/twmb/franz-go/pkg/kgo"
 	"github.com/twmb/franz-go/pkg/sasl"
+
+	"github.com/ferry/ferry/broker/driver"
 )
 
-// Config describes a cluster. Only Brokers, or Client, is required.
+// Config describes a cluster. Only Hosts, or Client, is required.
 type Config struct {
-	// Brokers are the host:port addresses to start from.
-	Brokers []string
-	// ClientID names this service in the broker's logs and quotas. The default is "ferry".
-	ClientID string
+	// Hosts are the host:port of the brokers to start from.
+	Hosts []string
+	// ClientName names this service in the broker's logs and quotas (client.id). The default is "ferry".
+	ClientName string
 	// TLS, if set, encrypts every connection.
 	TLS *tls.Config
 	// SASL is a mechanism from franz-go's packages sasl/plain, sasl/scram,
@@ -37,11 +39,31 @@ type Config struct {
 	// must be an idempotent producer that consumes nothing.
 	Client *kgo.Client
 
-	// Topics shapes the topics that Ferry creates.
-	Topics TopicConfig
-	// TopicNames maps a topic's name in Ferry to its name in Kafka, for the few
+	// Partitions bounds how many members of a group can work at once, though
+	// not their concurrency. The default is 6. Adding more later moves keys.
+	// This and the next six settings shape new topics, and never alter one that exists.
+	Partitions int
+	// Replicas defaults to 3, or to the number of brokers if there are fewer.
+	Replicas int
+	// MinInSync is how many replicas must hold a message before it is confirmed
+	// (min.insync.replicas). It defaults to 2 when there are 3 or more replicas.
+	MinInSync int
+	// Retention is how long messages are kept, read or not (retention.ms). Zero
+	// leaves the broker's default, usually 7 days; [driver.Forever] keeps them.
+	Retention time.Duration
+	// Compact keeps only the last message of each key. Every message then needs a key.
+	Compact bool
+	// MaxMessageBytes is max.message.bytes. It is also the limit assumed for
+	// any topic whose configuration Ferry may not read. Zero leaves the
+	// broker's default, and assumes 1 MiB.
+	MaxMessageBytes int
+	// TopicSettings are further topic settings by Kafka's names, and override the
+	// fields above. They do not apply to dead-letter and private topics.
+	TopicSettings map[string]string
+
+	// Topics maps a topic's name in Ferry to its name in Kafka, for the few
 	// that Ferry cannot spell, such as "db..changes". Others keep their names.
-	TopicNames map[string]string
+	Topics map[string]string
 
 	// Lease is how long a silent member keeps its partitions
 	// (session.timeout.ms). The default is 30s; brokers refuse less than 6s
@@ -62,33 +84,6 @@ type Config struct {
 	Logger *slog.Logger
 }
 
-// TopicConfig holds the settings of new topics. An existing topic is never altered.
-type TopicConfig struct {
-	// Partitions bounds how many members of a group can work at once, though
-	// not their concurrency. The default is 6. Adding more later moves keys.
-	Partitions int
-	// Replicas defaults to 3, or to the number of brokers if there are fewer.
-	Replicas int
-	// MinInSync is how many replicas must hold a message before it is confirmed
-	// (min.insync.replicas). It defaults to 2 when there are 3 or more replicas.
-	MinInSync int
-	// Retention is how long messages are kept, read or not (retention.ms). Zero
-	// leaves the broker's default, usually 7 days; Forever keeps them.
-	Retention time.Duration
-	// Compact keeps only the last message of each key. Every message then needs a key.
-	Compact bool
-	// MaxMessageBytes is max.message.bytes. It is also the limit assumed for
-	// any topic whose configuration Ferry may not read. Zero leaves the
-	// broker's default, and assumes 1 MiB.
-	MaxMessageBytes int
-	// Settings are further topic settings by Kafka's names, and override the
-	// fields above. They do not apply to dead-letter and private topics.
-	Settings map[string]string
-}
-
-// Forever is the Retention that never deletes.
-const Forever time.Duration = math.MaxInt64
-
 const (
 	// maxBatchBytes keeps a batch well within the client's 100 MiB requests and replies.
 	maxBatchBytes = 64 << 20
@@ -106,39 +101,38 @@ var codecs = map[string]kgo.CompressionCodec{
 
 // resolved checks the configuration and fills in its defaults.
 func (c Config) resolved() (Config, error) {
-	dials := len(c.Brokers) > 0 || c.ClientID != "" || c.TLS != nil || c.SASL != nil || c.Compression != "" || len(c.Options) > 0
-	c.ClientID = cmp.Or(c.ClientID, "ferry")
+	dials := len(c.Hosts) > 0 || c.ClientName != "" || c.TLS != nil || c.SASL != nil || c.Compression != "" || len(c.Options) > 0
+	c.ClientName = cmp.Or(c.ClientName, "ferry")
 	c.Compression = cmp.Or(c.Compression, "snappy")
 	c.Lease = cmp.Or(c.Lease, 30*time.Second)
 	c.Refresh = cmp.Or(c.Refresh, 30*time.Second)
 	c.FetchBytes = cmp.Or(c.FetchBytes, 1<<20)
 	c.CommitMetadataBytes = cmp.Or(c.CommitMetadataBytes, defaultMetadataBytes)
 	c.Logger = cmp.Or(c.Logger, slog.Default())
-	c.Topics.Partitions = cmp.Or(c.Topics.Partitions, 6)
-	c.Topics.Settings, c.TopicNames = maps.Clone(c.Topics.Settings), maps.Clone(c.TopicNames)
+	c.Partitions = cmp.Or(c.Partitions, 6)
+	c.TopicSettings, c.Topics = maps.Clone(c.TopicSettings), maps.Clone(c.Topics)
 
 	_, knownCodec := codecs[c.Compression]
-	t := c.Topics
 	switch {
-	case c.Client == nil && len(c.Brokers) == 0:
-		return c, errors.New("no brokers are named: set Config.Brokers or Config.Client")
+	case c.Client == nil && len(c.Hosts) == 0:
+		return c, errors.New("no brokers are named: set Config.Hosts or Config.Client")
 	case c.Client != nil && dials:
-		return c, errors.New("a Config with a Client cannot set Brokers, ClientID, TLS, SASL, Compression or Options: set them on the client")
+		return c, errors.New("a Config with a Client cannot set Hosts, ClientName, TLS, SASL, Compression or Options: set them on the client")
 	case !knownCodec:
 		return c, fmt.Errorf("compression %q is unknown: use snappy, lz4, zstd, gzip or none", c.Compression)
-	case t.MinInSync > cmp.Or(t.Replicas, defaultReplicas):
-		return c, fmt.Errorf("MinInSync (min_isr) is %d, so no write could be confirmed: raise Replicas to match", t.MinInSync)
+	case c.MinInSync > cmp.Or(c.Replicas, defaultReplicas):
+		return c, fmt.Errorf("MinInSync (min_in_sync) is %d, so no write could be confirmed: raise Replicas to match", c.MinInSync)
 	}
 	return c, errors.Join(
 		within("Lease", c.Lease, time.Second, time.Hour),
 		within("Refresh", c.Refresh, metadataMinAge, time.Hour),
 		within("FetchBytes (fetch_bytes)", c.FetchBytes, minFetchBytes, maxBatchBytes),
 		within("CommitMetadataBytes (commit_metadata_bytes)", c.CommitMetadataBytes, 128, defaultMetadataBytes),
-		within("Partitions", t.Partitions, 1, math.MaxInt32),
-		within("Replicas", t.Replicas, 0, math.MaxInt16),
-		within("MinInSync (min_isr)", t.MinInSync, 0, math.MaxInt16),
-		within("Retention", cmp.Or(t.Retention, Forever), time.Millisecond, Forever),
-		within("MaxMessageBytes (max_message_bytes)", cmp.Or(t.MaxMessageBytes, defaultMessageBytes), 1024, maxBatchBytes),
+		within("Partitions", c.Partitions, 1, math.MaxInt32),
+		within("Replicas", c.Replicas, 0, math.MaxInt16),
+		within("MinInSync (min_in_sync)", c.MinInSync, 0, math.MaxInt16),
+		within("Retention", cmp.Or(c.Retention, driver.Forever), time.Millisecond, driver.Forever),
+		within("MaxMessageBytes (max_message_bytes)", cmp.Or(c.MaxMessageBytes, defaultMessageBytes), 1024, maxBatchBytes),
 	)
 }
 
@@ -157,8 +151,8 @@ const metadataMinAge = 250 * time.Millisecond
 // The client's own defaults add acks=all and idempotence.
 func (c Config) clientOptions() []kgo.Opt {
 	opts := []kgo.Opt{
-		kgo.SeedBrokers(c.Brokers...),
-		kgo.ClientID(c.ClientID),
+		kgo.SeedBrokers(c.Hosts...),
+		kgo.ClientID(c.ClientName),
 		kgo.DisableClientMetrics(), // Close would wait for a last push
 		kgo.MetadataMinAge(metadataMinAge),
 		kgo.MetadataMaxAge(c.Refresh),

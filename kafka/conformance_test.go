@@ -19,8 +19,8 @@ func TestConformance(t *testing.T) {
 	open := func(t *testing.T, addr string, opts ...kgo.Opt) driver.Driver {
 		t.Helper()
 		d, err := kafka.New(t.Context(), kafka.Config{
-			Brokers: []string{addr}, Options: opts, Lease: shortLease,
-			Topics: kafka.TopicConfig{Partitions: 4}, Logger: slog.New(slog.DiscardHandler),
+			Hosts: []string{addr}, Options: opts, Lease: shortLease,
+			Partitions: 4, Logger: slog.New(slog.DiscardHandler),
 		})
 		check(t, err)
 		return d

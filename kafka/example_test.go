@@ -17,7 +17,7 @@ import (
 	"github.com/ferry/ferry/testkit/kafkatest"
 )
 
-func ExampleGroupID() {
+func ExampleConsumerGroup() {
 	server, err := kafkatest.New()
 	if err != nil {
 		log.Fatal(err)
@@ -39,7 +39,7 @@ func ExampleGroupID() {
 	}
 	_, err = bus.Subscribe(ctx, broker.Subscription{
 		Topic: "orders", Group: "billing",
-		Options: []driver.Option{kafka.GroupID("prod-billing-v2")},
+		Options: []driver.Option{kafka.ConsumerGroup("prod-billing-v2")},
 	}, handle)
 	if err == nil {
 		err = bus.Publish(ctx, "orders", &broker.Message{Key: "order-1", Body: []byte("placed")})
@@ -56,11 +56,12 @@ func ExampleGroupID() {
 func ExampleNew() {
 	ctx := context.Background()
 	d, err := kafka.New(ctx, kafka.Config{
-		Brokers: []string{"kafka-1:9093", "kafka-2:9093"},
+		Hosts:   []string{"kafka-1:9093", "kafka-2:9093"},
 		TLS:     &tls.Config{},
 		SASL:    scram.Auth{User: "billing", Pass: os.Getenv("KAFKA_PASSWORD")}.AsSha512Mechanism(),
 		Options: []kgo.Opt{kgo.Rack("eu-west-1a")},
-		Topics:  kafka.TopicConfig{Partitions: 24, Retention: 30 * 24 * time.Hour},
+
+		Partitions: 24, Retention: 30 * 24 * time.Hour,
 	})
 	if err != nil {
 		log.Fatal(err)

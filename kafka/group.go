@@ -15,10 +15,10 @@ import (
 	"github.com/ferry/ferry/broker/driver"
 )
 
-// GroupID names the subscription's consumer group (group.id) exactly. The
+// ConsumerGroup names the subscription's consumer group (group.id) exactly. The
 // default is "<group>@<topic>", unless a consumer group called just "<group>"
 // already has offsets on the topic, in which case Ferry carries on from there.
-func GroupID(id string) driver.Option { return groupIDOption(id) }
+func ConsumerGroup(id string) driver.Option { return groupIDOption(id) }
 
 type groupIDOption string
 
@@ -50,7 +50,7 @@ func (d *Driver) Group(ctx context.Context, spec driver.GroupSpec) (driver.Group
 		if id, _ := option.(groupIDOption); id != "" {
 			g.id = string(id)
 		} else if _, exactlyOnce = option.(exactlyOnceOption); !exactlyOnce {
-			return nil, driver.Errorf(driver.ErrUnsupported, "kafka: the only subscription options are kafka.GroupID, with a name, and kafka.ExactlyOnce")
+			return nil, driver.Errorf(driver.ErrUnsupported, "kafka: the only subscription options are kafka.ConsumerGroup, with a name, and kafka.ExactlyOnce")
 		}
 	}
 	if exactlyOnce && spec.AtMostOnce {
@@ -91,7 +91,7 @@ func (d *Driver) Group(ctx context.Context, spec driver.GroupSpec) (driver.Group
 // group has tiers too, for messages that are not yet due.
 func (g *group) topology(ctx context.Context) ([]topic, error) {
 	d, spec := g.d, g.spec
-	main, err := d.require(ctx, spec.Topic, spec.Create, d.cfg.Topics.shape(spec.Inspect))
+	main, err := d.require(ctx, spec.Topic, spec.Create, d.cfg.shape(spec.Inspect))
 	if err != nil || spec.Inspect {
 		return []topic{main}, err
 	}
@@ -100,7 +100,7 @@ func (g *group) topology(ctx context.Context) ([]topic, error) {
 		if !spec.AtMostOnce {
 			needed = g.private
 		}
-		if _, err := d.provide(ctx, needed, true, d.cfg.Topics.copyShape(max(privateRetention, d.cfg.Topics.Retention))); err != nil {
+		if _, err := d.provide(ctx, needed, true, d.cfg.copyShape(max(privateRetention, d.cfg.Retention))); err != nil {
 			return nil, err
 		}
 	}

@@ -122,7 +122,7 @@ func TestExistingGroupIsContinued(t *testing.T) {
 	c.produce(keys(5, 5)...)
 	named, renamed := c.spec(), c.spec()
 	named.Name = "billing-" + c.topic
-	renamed.Options = []driver.Option{kafka.GroupID("Legacy billing/" + c.topic)}
+	renamed.Options = []driver.Option{kafka.ConsumerGroup("Legacy billing/" + c.topic)}
 	for id, spec := range map[string]driver.GroupSpec{named.Name: named, "Legacy billing/" + c.topic: renamed} {
 		check(t, c.admin.CommitAllOffsets(c.ctx, id, kadm.OffsetsList{{Topic: c.topic, At: 3, LeaderEpoch: -1, Metadata: "theirs"}}.Offsets()))
 		l, _ := c.lane(spec)
@@ -146,7 +146,7 @@ func TestGroupIsSharedWithAnEagerClient(t *testing.T) {
 	await(t, "the other client to join", assigned)
 
 	spec := c.spec()
-	spec.Options, spec.Start.Latest = []driver.Option{kafka.GroupID(c.topic)}, true
+	spec.Options, spec.Start.Latest = []driver.Option{kafka.ConsumerGroup(c.topic)}, true
 	if _, err := c.driver(kafka.Config{}).Group(c.ctx, spec); !errors.Is(err, driver.ErrUnsupported) {
 		t.Errorf("a start that cannot be stored gave %v", err)
 	}
@@ -161,7 +161,7 @@ func TestEachTopicIsSpreadEvenly(t *testing.T) {
 	c := shared(t)
 	spec := c.spec()
 	spec.Create, spec.Unordered = true, true
-	cfg := kafka.Config{Topics: kafka.TopicConfig{Partitions: 4}}
+	cfg := kafka.Config{Partitions: 4}
 	for range 2 {
 		m, _ := c.join(c.group(c.driver(cfg), spec))
 		go func() {

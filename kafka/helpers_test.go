@@ -119,12 +119,12 @@ func (c *cluster) committed() kadm.Offset {
 func (c *cluster) connect(cfg kafka.Config) *kafka.Driver {
 	c.t.Helper()
 	if cfg.Client == nil {
-		cfg.Brokers = []string{c.addr}
+		cfg.Hosts = []string{c.addr}
 	}
 	if cfg.Lease == 0 {
 		cfg.Lease = lease
 	}
-	cfg.Topics.Partitions = max(cfg.Topics.Partitions, 1)
+	cfg.Partitions = max(cfg.Partitions, 1)
 	cfg.Logger = c.logger()
 	d, err := kafka.New(c.ctx, cfg)
 	check(c.t, err)

@@ -75,7 +75,7 @@ func New(ctx context.Context, cfg Config) (*Driver, error) {
 	}
 	d.admin = kadm.NewClient(d.client)
 	for range maxTransactions {
-		d.transactors <- d.newTransactor(cfg.ClientID)
+		d.transactors <- d.newTransactor(cfg.ClientName)
 	}
 	if err := checkClient(d.client); err != nil {
 		return nil, errors.Join(fmt.Errorf("kafka: %w", err), d.Close(ctx))

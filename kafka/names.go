@@ -15,7 +15,7 @@ var (
 	tierNames = []string{"wait-5s", "wait-1m", "wait-15m"}
 )
 
-func (d *Driver) topicName(name string) string { return cmp.Or(d.cfg.TopicNames[name], name) }
+func (d *Driver) topicName(name string) string { return cmp.Or(d.cfg.Topics[name], name) }
 
 // groupID is the consumer group of one Ferry group. Kafka's groups span topics,
 // so without the topic in it, two subscriptions of one name would rebalance

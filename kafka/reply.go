@@ -16,7 +16,7 @@ import (
 var _ driver.Replier = (*Driver)(nil)
 
 // replyShape keeps little, since only a caller that is listening reads a reply.
-func (c TopicConfig) replyShape() shape {
+func (c *Config) replyShape() shape {
 	s := c.copyShape(time.Hour)
 	s.settings["segment.ms"] = retentionMillis(time.Hour) // only closed segments are deleted
 	return s
@@ -24,7 +24,7 @@ func (c TopicConfig) replyShape() shape {
 
 // Replies implements driver.Replier.
 func (d *Driver) Replies(ctx context.Context, spec driver.TopicSpec) (driver.Sender, error) {
-	t, err := d.require(ctx, d.topicName(spec.Name), spec.Create, d.cfg.Topics.replyShape())
+	t, err := d.require(ctx, d.topicName(spec.Name), spec.Create, d.cfg.replyShape())
 	if err != nil {
 		return nil, err
 	}
@@ -34,7 +34,7 @@ func (d *Driver) Replies(ctx context.Context, spec driver.TopicSpec) (driver.Sen
 // Listen implements driver.Replier. It reads the reply topic from its end,
 // without a consumer group, so the broker keeps nothing for it.
 func (d *Driver) Listen(ctx context.Context, m driver.Mailbox) error {
-	t, err := d.require(ctx, d.topicName(m.Topic.Name), m.Topic.Create, d.cfg.Topics.replyShape())
+	t, err := d.require(ctx, d.topicName(m.Topic.Name), m.Topic.Create, d.cfg.replyShape())
 	if err != nil {
 		return err
 	}

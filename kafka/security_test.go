@@ -109,7 +109,7 @@ func TestSecuredBroker(t *testing.T) {
 
 		b := c.bus(kafka.Config{SASL: login}, broker.Config{})
 		mentions(t, b.Publish(c.ctx, "forbidden", &broker.Message{}), "ACLs")
-		_, err = b.Subscribe(c.ctx, broker.Subscription{Topic: c.topic, Group: "g", Options: []driver.Option{kafka.GroupID("forbidden")}}, new(ledger).handle)
+		_, err = b.Subscribe(c.ctx, broker.Subscription{Topic: c.topic, Group: "g", Options: []driver.Option{kafka.ConsumerGroup("forbidden")}}, new(ledger).handle)
 		mentions(t, err, "GROUP_AUTHORIZATION_FAILED")
 		c.roundTrip(b)
 	})

@@ -23,7 +23,7 @@ import (
 // Topic implements driver.Driver.
 func (d *Driver) Topic(ctx context.Context, spec driver.TopicSpec) (driver.Sender, error) {
 	spec.Name = d.topicName(spec.Name)
-	if _, err := d.require(ctx, spec.Name, spec.Create, d.cfg.Topics.shape(spec.DeadLetters)); err != nil {
+	if _, err := d.require(ctx, spec.Name, spec.Create, d.cfg.shape(spec.DeadLetters)); err != nil {
 		return nil, err
 	}
 	if spec.DeadLetters && spec.Create { // redrive may create nothing
@@ -92,7 +92,7 @@ func (d *Driver) describeSender(ctx context.Context, topics []string) (*sender, 
 		return nil, failed(fmt.Sprintf("reading the settings of topic %q", topics[0]), err)
 	}
 	for _, topic := range topics {
-		limit := min(cmp.Or(limits[topic], d.cfg.Topics.MaxMessageBytes, defaultMessageBytes), maxBatchBytes)
+		limit := min(cmp.Or(limits[topic], d.cfg.MaxMessageBytes, defaultMessageBytes), maxBatchBytes)
 		d.mu.Lock()
 		d.limits[topic] = limit
 		if d.sentTo[topic] == nil {

@@ -23,7 +23,7 @@ type table struct{ *sender }
 
 // Table implements driver.Tabler.
 func (d *Driver) Table(ctx context.Context, spec driver.TopicSpec) (driver.Table, error) {
-	name, shape := d.topicName(spec.Name), d.cfg.Topics.shape(false)
+	name, shape := d.topicName(spec.Name), d.cfg.shape(false)
 	shape.settings["cleanup.policy"] = "compact"
 	if _, err := d.require(ctx, name, spec.Create, shape); err != nil {
 		return nil, err

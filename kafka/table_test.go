@@ -24,7 +24,7 @@ func TestTables(t *testing.T) {
 	t.Parallel()
 	addr := servers.Shared(t, servers.Kafka).Addr
 	conformance.RunTables(t, func(t *testing.T) driver.Driver {
-		return at(t, addr).connect(kafka.Config{Topics: kafka.TopicConfig{Partitions: 3}})
+		return at(t, addr).connect(kafka.Config{Partitions: 3})
 	})
 }
 

@@ -144,9 +144,9 @@ type shape struct {
 	settings   map[string]string
 }
 
-func (c TopicConfig) shape(deadLetters bool) shape {
+func (c *Config) shape(deadLetters bool) shape {
 	if deadLetters {
-		return c.copyShape(Forever)
+		return c.copyShape(driver.Forever)
 	}
 	settings := map[string]string{}
 	if c.Retention != 0 {
@@ -158,13 +158,13 @@ func (c TopicConfig) shape(deadLetters bool) shape {
 	if c.MaxMessageBytes != 0 {
 		settings["max.message.bytes"] = strconv.Itoa(c.MaxMessageBytes)
 	}
-	maps.Copy(settings, c.Settings)
+	maps.Copy(settings, c.TopicSettings)
 	return shape{c.Partitions, settings}
 }
 
 // copyShape is for dead-letter and private topics. It spells out every setting
 // by which a cluster's defaults could drop a message early.
-func (c TopicConfig) copyShape(retention time.Duration) shape {
+func (c *Config) copyShape(retention time.Duration) shape {
 	return shape{1, map[string]string{
 		"cleanup.policy":    "delete",
 		"retention.ms":      retentionMillis(retention),
@@ -174,7 +174,7 @@ func (c TopicConfig) copyShape(retention time.Duration) shape {
 }
 
 func retentionMillis(d time.Duration) string {
-	if d == Forever {
+	if d == driver.Forever {
 		return "-1"
 	}
 	return strconv.FormatInt(d.Milliseconds(), 10)
@@ -228,7 +228,7 @@ func (d *Driver) provide(ctx context.Context, names []string, create bool, s sha
 // create makes topics, with fewer than the default replicas only if the cluster
 // refuses that many. Losing a race to create one is no error.
 func (d *Driver) create(ctx context.Context, names []string, s shape) error {
-	c := d.cfg.Topics
+	c := &d.cfg
 	for replicas := cmp.Or(c.Replicas, defaultReplicas); ; replicas-- {
 		settings := map[string]*string{}
 		if c.MinInSync > 0 || replicas >= defaultReplicas {

@@ -37,15 +37,15 @@ func (c *cluster) expectTopic(name string, partitions, replicas int, settings ma
 
 func TestProvisioningAppliesSettingsToNewTopicsOnly(t *testing.T) {
 	c := shared(t)
-	d := c.driver(kafka.Config{Compression: "zstd", Topics: kafka.TopicConfig{
-		Partitions: 2, Retention: time.Hour, Compact: true, MaxMessageBytes: 5000, Settings: map[string]string{"segment.ms": "600000"},
-	}})
+	d := c.driver(kafka.Config{
+		Compression: "zstd", Partitions: 2, Retention: time.Hour, Compact: true, MaxMessageBytes: 5000, TopicSettings: map[string]string{"segment.ms": "600000"},
+	})
 	spec := c.spec()
 	spec.Create = true
 	c.group(d, spec)
 	_, err := d.Topic(c.ctx, driver.TopicSpec{Name: c.topic + ".dlq", Create: true, DeadLetters: true})
 	check(t, err)
-	_, err = c.driver(kafka.Config{Topics: kafka.TopicConfig{Partitions: 5, Retention: kafka.Forever}}).Topic(c.ctx, driver.TopicSpec{Name: c.topic, Create: true})
+	_, err = c.driver(kafka.Config{Partitions: 5, Retention: driver.Forever}).Topic(c.ctx, driver.TopicSpec{Name: c.topic, Create: true})
 	check(t, err)
 
 	c.expectTopic(c.topic, 2, 1, map[string]string{
@@ -70,10 +70,10 @@ func TestThreeBrokersGiveThreeReplicas(t *testing.T) {
 
 func TestReplicasThatWereAskedForAreNeverLowered(t *testing.T) {
 	c := shared(t)
-	for _, topics := range []kafka.TopicConfig{{Replicas: 3}, {MinInSync: 2}} {
-		_, err := c.driver(kafka.Config{Topics: topics}).Topic(c.ctx, driver.TopicSpec{Name: c.topic, Create: true})
+	for _, cfg := range []kafka.Config{{Replicas: 3}, {MinInSync: 2}} {
+		_, err := c.driver(cfg).Topic(c.ctx, driver.TopicSpec{Name: c.topic, Create: true})
 		if !errors.Is(err, kerr.InvalidReplicationFactor) {
-			t.Errorf("%+v on one broker gave %v", topics, err)
+			t.Errorf("%+v on one broker gave %v", cfg, err)
 		}
 	}
 }
@@ -108,7 +108,7 @@ func TestTopicThatFerryCannotSpellIsReachedByAnotherName(t *testing.T) {
 	c := shared(t)
 	foreign := c.topic + "..changes"
 	c.createTopic(foreign, 1)
-	c.roundTrip(c.bus(kafka.Config{TopicNames: map[string]string{c.topic: foreign}}, broker.Config{Provision: true}))
+	c.roundTrip(c.bus(kafka.Config{Topics: map[string]string{c.topic: foreign}}, broker.Config{Provision: true}))
 	c.read(foreign, 1)
 }
 
@@ -131,7 +131,7 @@ func TestBrokerThatHasNotHeardOfANewTopicIsNotBelieved(t *testing.T) {
 
 func TestDeadLetterTopicMadeByItsReaderKeepsEverything(t *testing.T) {
 	c := shared(t)
-	b := c.bus(kafka.Config{Topics: kafka.TopicConfig{Partitions: 2, Retention: time.Hour, Compact: true}}, broker.Config{Provision: true})
+	b := c.bus(kafka.Config{Partitions: 2, Retention: time.Hour, Compact: true}, broker.Config{Provision: true})
 	letters := broker.Subscription{Topic: c.topic + ".g.dlq", Group: "alerts"}
 	_, err := b.Subscribe(c.ctx, letters, func(context.Context, *broker.Message) error { return nil })
 	check(t, err)

@@ -25,7 +25,7 @@ func open(ctx context.Context, url string, env driver.Env) (driver.Driver, error
 	if err != nil {
 		return nil, fmt.Errorf("kafka: %w", err)
 	}
-	cfg.ClientID, cfg.Logger = env.Source, env.Logger
+	cfg.ClientName, cfg.Logger = env.Source, env.Logger
 	d, err := New(ctx, cfg)
 	if err != nil {
 		return nil, err
@@ -42,24 +42,19 @@ func parseURL(raw string) (Config, error) {
 		return Config{}, errors.New("the URL has a path: name topics in Publish and Subscribe, and percent-encode any / in a password")
 	}
 	cfg := Config{
-		Brokers:             u.Hosts,
+		Hosts:               u.Hosts,
 		TLS:                 u.TLS(false),
 		Compression:         u.Choice("compression", slices.Sorted(maps.Keys(codecs))...),
 		Lease:               u.Duration("lease", 0),
 		Refresh:             u.Duration("refresh", 0),
 		FetchBytes:          u.Int("fetch_bytes", 0),
 		CommitMetadataBytes: u.Int("commit_metadata_bytes", 0),
-		Topics: TopicConfig{
-			Partitions:      u.Int("partitions", 0),
-			Replicas:        u.Int("replicas", 0),
-			MinInSync:       u.Int("min_isr", 0),
-			Retention:       Forever,
-			Compact:         u.Bool("compact", false),
-			MaxMessageBytes: u.Int("max_message_bytes", 0),
-		},
-	}
-	if u.String("retention", "") != "forever" {
-		cfg.Topics.Retention = u.Duration("retention", 0)
+		Partitions:          u.Int("partitions", 0),
+		Replicas:            u.Int("replicas", 0),
+		MinInSync:           u.Int("min_in_sync", 0),
+		Retention:           u.Retention(),
+		Compact:             u.Bool("compact", false),
+		MaxMessageBytes:     u.Int("max_message_bytes", 0),
 	}
 	cfg.SASL, err = mechanism(u)
 	if bad := u.Err(); bad != nil {

@@ -9,15 +9,17 @@ import (
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kgo"
+
+	"github.com/ferry/ferry/broker/driver"
 )
 
 func TestURLFillsConfig(t *testing.T) {
 	got, err := parseURL("kafka://a,b:9093?compression=zstd&lease=10s&refresh=5s&fetch_bytes=4096&commit_metadata_bytes=1024" +
-		"&partitions=12&replicas=5&min_isr=3&retention=forever&compact=true&max_message_bytes=2048")
+		"&partitions=12&replicas=5&min_in_sync=3&retention=forever&compact=true&max_message_bytes=2048")
 	want := Config{
-		Brokers: []string{"a:9092", "b:9093"}, Compression: "zstd", Lease: 10 * time.Second, Refresh: 5 * time.Second,
+		Hosts: []string{"a:9092", "b:9093"}, Compression: "zstd", Lease: 10 * time.Second, Refresh: 5 * time.Second,
 		FetchBytes: 4096, CommitMetadataBytes: 1024,
-		Topics: TopicConfig{Partitions: 12, Replicas: 5, MinInSync: 3, Retention: Forever, Compact: true, MaxMessageBytes: 2048},
+		Partitions: 12, Replicas: 5, MinInSync: 3, Retention: driver.Forever, Compact: true, MaxMessageBytes: 2048,
 	}
 	if err != nil || fmt.Sprint(got) != fmt.Sprint(want) {
 		t.Errorf("got %+v, %v", got, err)
@@ -33,7 +35,7 @@ func TestBadURLsAreExplainedWithoutThePassword(t *testing.T) {
 		"?token_file=/run/token":     "sasl=oauthbearer",
 		"?lease=10ms":                "Lease",
 		"?retention=week":            "retention",
-		"?replicas=2&min_isr=3":      "Replicas",
+		"?replicas=2&min_in_sync=3":  "Replicas",
 		"?commit_metadata_bytes=9":   "commit_metadata_bytes",
 		"?fetch_bytes=9999999999999": "fetch_bytes",
 		"/orders":                    "path",
@@ -62,7 +64,7 @@ func TestOptionsThatBreakAGuaranteeAreRefused(t *testing.T) {
 		"InstanceID":             {kgo.InstanceID("i")},
 		"ConsumerGroup":          {kgo.ConsumerGroup("g")},
 	} {
-		_, err := New(t.Context(), Config{Brokers: []string{"broker.invalid:9092"}, Options: append(opts, kgo.Dialer(neverDial))})
+		_, err := New(t.Context(), Config{Hosts: []string{"broker.invalid:9092"}, Options: append(opts, kgo.Dialer(neverDial))})
 		if err == nil || !strings.Contains(err.Error(), name) {
 			t.Errorf("%s: got %v", name, err)
 		}

@@ -60,7 +60,7 @@ func (o operator) List(ctx context.Context, only string) (map[string][]string, e
 			streams[untoken(topic)] = stream
 		}
 	}
-	for topic, e := range d.cfg.Existing {
+	for topic, e := range d.cfg.Topics {
 		streams[topic] = e.Stream
 	}
 	found := map[string][]string{}
@@ -83,7 +83,7 @@ func (o operator) List(ctx context.Context, only string) (map[string][]string, e
 		found[topic] = nil
 		for _, name := range consumers {
 			ours := !strings.Contains(name, "=") // not a shard or a browser
-			if _, attached := d.cfg.Existing[topic]; attached {
+			if _, attached := d.cfg.Topics[topic]; attached {
 				name, ours = strings.CutSuffix(strings.TrimPrefix(name, topicRoot+"_"), "@"+token(topic))
 			}
 			if ours {
@@ -95,7 +95,7 @@ func (o operator) List(ctx context.Context, only string) (map[string][]string, e
 }
 
 func (o operator) open(ctx context.Context, name string) (*topic, error) {
-	return o.d.openTopic(ctx, driver.TopicSpec{Name: name}, o.d.cfg.Existing[name])
+	return o.d.openTopic(ctx, driver.TopicSpec{Name: name}, o.d.cfg.Topics[name])
 }
 
 func (o operator) Topic(ctx context.Context, spec driver.TopicSpec) (state driver.TopicState, err error) {
@@ -257,11 +257,8 @@ func (o operator) oldest(ctx context.Context, c *jetstream.ConsumerInfo) (oldest
 
 func (o operator) Shaped(_ string, s driver.Shape) (driver.Driver, driver.Shape, error) {
 	cfg := o.d.cfg
-	t := &cfg.Streams
-	t.Shards, t.Replicas, t.MaxMessages = cmp.Or(s.Partitions, t.Shards), cmp.Or(s.Replicas, t.Replicas), cmp.Or(s.MaxLength, t.MaxMessages)
-	if t.MaxAge = cmp.Or(s.Retention, t.MaxAge); t.MaxAge == driver.Forever {
-		t.MaxAge = 0
-	}
+	cfg.Shards, cfg.Replicas = cmp.Or(s.Partitions, cfg.Shards), cmp.Or(s.Replicas, cfg.Replicas)
+	cfg.Retention, cfg.MaxLength = cmp.Or(s.Retention, cfg.Retention), cmp.Or(int(s.MaxLength), cfg.MaxLength)
 	cfg, err := cfg.withDefaults()
 	s.MinInSync, s.Tiers = 0, nil
 	return &Driver{cfg: cfg, conn: o.d.conn, js: o.d.js}, s, err

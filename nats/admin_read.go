@@ -214,7 +214,7 @@ func (o operator) letterLog(ctx context.Context, spec driver.LetterSpec) (*lette
 	if err := needHistory(t); err != nil {
 		return nil, err
 	}
-	g := &group{driver: o.d, settings: settings{existing: o.d.cfg.Existing[spec.Topic]}}
+	g := &group{driver: o.d, settings: settings{existing: o.d.cfg.Topics[spec.Topic]}}
 	g.spec = driver.GroupSpec{Topic: spec.Topic, Name: spec.Reader, Unordered: true, Inspect: true, Logger: spec.Logger}
 	if spec.Removes {
 		if _, err := g.ensureMain(ctx, t); err != nil {

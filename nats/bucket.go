@@ -69,7 +69,7 @@ func (d *Driver) openBucket(ctx context.Context, cfg jetstream.KeyValueConfig, c
 		if !create {
 			return nil, driver.Errorf(driver.ErrNotFound, "nats: the bucket %s does not exist; create it, or set Provision", cfg.Bucket)
 		}
-		_, refusal := replicated(d.cfg.Streams.Replicas, func(replicas int) (jetstream.KeyValue, error) {
+		_, refusal := replicated(d.cfg.Replicas, func(replicas int) (jetstream.KeyValue, error) {
 			cfg.Replicas = replicas
 			return ask(ctx, d.conn, "STREAM.CREATE."+stream, func(ctx context.Context) (jetstream.KeyValue, error) {
 				return d.js.CreateKeyValue(ctx, cfg)

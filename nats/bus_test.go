@@ -93,7 +93,7 @@ func TestNativeTopologyWithProvisionOff(t *testing.T) {
 	url := privateURL(t)
 	nc, js := native(t, url)
 	stream := legacy(t, js, "orders")
-	d, err := nats.New(deadline(t), nats.Config{Conn: nc, Existing: map[string]nats.Existing{
+	d, err := nats.New(deadline(t), nats.Config{Client: nc, Topics: map[string]nats.Topic{
 		"orders": {Stream: "orders", Subject: "orders.>"},
 		"failed": {Stream: "failed", Subject: "failed.billing"},
 	}})

@@ -27,20 +27,22 @@ const (
 
 // Config describes a connection. The zero value uses JetStream on 127.0.0.1:4222.
 type Config struct {
-	// Servers are host:port pairs. The rest of a cluster is discovered.
-	Servers []string
+	// Hosts are the host:port of servers. The rest of a cluster is discovered.
+	Hosts []string
 	// TLS turns TLS on. Give it a certificate for mutual TLS.
 	TLS *tls.Config
 	// User and Password, Token, CredentialsFile (a user JWT with its seed) and
 	// NKeyFile (a user seed) are the ways to authenticate.
 	User, Password, Token, CredentialsFile, NKeyFile string
+	// ClientName labels the connection in the server's monitoring. The default is "ferry".
+	ClientName string
 	// Options are applied after the driver's own, and so override them.
 	Options []nats.Option
 
-	// Conn is a connection of your own, used in place of all the above and never
+	// Client is a connection of your own, used in place of all the above and never
 	// closed. Make it with nats.MaxReconnects(-1): by default the client gives up
 	// for good after 60 attempts.
-	Conn *nats.Conn
+	Client *nats.Conn
 
 	// Core uses core NATS, which keeps nothing: subscriptions must be AtMostOnce.
 	Core bool
@@ -50,21 +52,12 @@ type Config struct {
 	// a new group, its messages. The default is 10s. A shorter one recovers from
 	// a crash sooner, and cancels handlers after a shorter hiccup.
 	Lease time.Duration
-	// Streams shapes the streams that the driver creates.
-	Streams StreamConfig
-	// Existing maps topic names to subjects that someone else set up, for
-	// publishing and subscribing alike.
-	Existing map[string]Existing
-	// Logger defaults to slog.Default.
-	Logger *slog.Logger
-}
 
-// StreamConfig shapes new streams. A stream that exists is never altered. A
-// dead-letter stream takes only Replicas and Compress, and has no limits.
-type StreamConfig struct {
 	// Shards caps how many members share an ordered group's work; it does not cap
 	// handlers. The default is 4 and the most is 256. Each costs every group a
-	// consumer, and the count never changes.
+	// consumer, and the count never changes. This and the settings down to
+	// Compression shape new streams, and never alter one that exists. A
+	// dead-letter stream takes only Replicas and Compression, and has no limits.
 	Shards int
 	// Replicas defaults to 3 in a cluster, and otherwise 1.
 	Replicas int
@@ -72,19 +65,25 @@ type StreamConfig struct {
 	// With jetstream.InterestPolicy they go once every group has finished them,
 	// or at once if there is no group; jetstream.WorkQueuePolicy allows one group.
 	Policy jetstream.RetentionPolicy
-	// MaxAge removes older messages, read or not. Zero keeps them.
-	MaxAge time.Duration
-	// MaxMessages and MaxBytes cap the stream. Zero is no cap.
-	MaxMessages, MaxBytes int64
+	// Retention removes older messages, read or not. The default is [driver.Forever].
+	Retention time.Duration
+	// MaxLength and MaxBytes cap the stream's messages and size. Zero is no cap.
+	MaxLength, MaxBytes int
 	// DiscardOld makes a full stream drop its oldest messages, read or not. By
 	// default it refuses new ones.
 	DiscardOld bool
-	// Compress stores messages compressed with S2.
-	Compress bool
+	// Compression is how messages are stored: "none" (the default) or "s2".
+	Compression string
+
+	// Topics maps topic names to subjects that someone else set up, for
+	// publishing and subscribing alike.
+	Topics map[string]Topic
+	// Logger defaults to slog.Default.
+	Logger *slog.Logger
 }
 
-// Existing names subjects that someone else set up.
-type Existing struct {
+// Topic names subjects that someone else set up.
+type Topic struct {
 	// Stream stores the subjects. Core NATS has none.
 	Stream string
 	// Subject may have wildcards. A message's Route is then the part of its
@@ -92,7 +91,7 @@ type Existing struct {
 	Subject string
 }
 
-func (e Existing) check(core bool) error {
+func (e Topic) check(core bool) error {
 	switch {
 	case !validPattern(e.Subject):
 		return fmt.Errorf("%q is not a subject: use dotted words without spaces, and > only as the last", e.Subject)
@@ -106,27 +105,33 @@ func (e Existing) check(core bool) error {
 
 func (c Config) withDefaults() (Config, error) {
 	c.Lease = cmp.Or(c.Lease, defaultLease)
-	c.Streams.Shards = cmp.Or(c.Streams.Shards, defaultShards)
-	c.Logger = cmp.Or(c.Logger, slog.Default())
-	c.Existing = maps.Clone(c.Existing)
-	if len(c.Servers) == 0 {
-		c.Servers = []string{"127.0.0.1:4222"}
+	c.Shards = cmp.Or(c.Shards, defaultShards)
+	c.ClientName = cmp.Or(c.ClientName, "ferry")
+	if c.Retention == driver.Forever {
+		c.Retention = 0 // as the server spells it
 	}
-	switch s := c.Streams; {
+	c.Logger = cmp.Or(c.Logger, slog.Default())
+	c.Topics = maps.Clone(c.Topics)
+	if len(c.Hosts) == 0 {
+		c.Hosts = []string{"127.0.0.1:4222"}
+	}
+	switch {
 	case c.Lease < minLease || c.Lease > maxLease:
 		return c, fmt.Errorf("nats: the lease must be from %v to %v, not %v", minLease, maxLease, c.Lease)
-	case s.Shards < 1 || s.Shards > maxShards:
-		return c, fmt.Errorf("nats: shards must be from 1 to %d, not %d", maxShards, s.Shards)
-	case s.Replicas < 0 || s.Replicas > 5:
-		return c, fmt.Errorf("nats: replicas must be from 1 to 5, not %d", s.Replicas)
-	case s.MaxAge < 0 || s.MaxMessages < 0 || s.MaxBytes < 0:
+	case c.Shards < 1 || c.Shards > maxShards:
+		return c, fmt.Errorf("nats: shards must be from 1 to %d, not %d", maxShards, c.Shards)
+	case c.Replicas < 0 || c.Replicas > 5:
+		return c, fmt.Errorf("nats: replicas must be from 1 to 5, not %d", c.Replicas)
+	case c.Retention < 0 || c.MaxLength < 0 || c.MaxBytes < 0:
 		return c, errors.New("nats: a stream's limits cannot be negative; zero is no limit")
-	case strings.Contains(strings.Join(c.Servers, ""), "@"):
-		return c, errors.New("nats: Servers holds only host:port; put credentials in User, Password or Token")
+	case c.Compression != "" && c.Compression != "none" && c.Compression != "s2":
+		return c, fmt.Errorf("nats: compression %q is unknown: use none or s2", c.Compression)
+	case strings.Contains(strings.Join(c.Hosts, ""), "@"):
+		return c, errors.New("nats: Hosts holds only host:port; put credentials in User, Password or Token")
 	}
-	for topic, e := range c.Existing {
+	for topic, e := range c.Topics {
 		if err := e.check(c.Core); err != nil {
-			return c, fmt.Errorf("nats: Existing[%q]: %w", topic, err)
+			return c, fmt.Errorf("nats: Topics[%q]: %w", topic, err)
 		}
 	}
 	return c, nil
@@ -141,7 +146,7 @@ func parseURL(raw string) (Config, error) {
 		"interest": jetstream.InterestPolicy, "workqueue": jetstream.WorkQueuePolicy,
 	}
 	cfg := Config{
-		Servers:         u.Hosts,
+		Hosts:           u.Hosts,
 		TLS:             u.TLS(false),
 		Token:           u.String("token", ""),
 		CredentialsFile: u.String("creds", ""),
@@ -151,16 +156,11 @@ func parseURL(raw string) (Config, error) {
 	if !cfg.Core {
 		cfg.Domain = u.String("domain", "")
 		cfg.Lease = u.Duration("lease", 0)
-		cfg.Streams = StreamConfig{
-			Shards:      u.Int("shards", 0),
-			Replicas:    u.Int("replicas", 0),
-			Policy:      policies[u.Choice("policy", "limits", "interest", "workqueue")],
-			MaxAge:      u.Duration("retention", 0),
-			MaxMessages: int64(u.Int("max_messages", 0)),
-			MaxBytes:    int64(u.Int("max_bytes", 0)),
-			DiscardOld:  u.Choice("discard", "new", "old") == "old",
-			Compress:    u.Choice("compression", "none", "s2") == "s2",
-		}
+		cfg.Shards, cfg.Replicas = u.Int("shards", 0), u.Int("replicas", 0)
+		cfg.Policy = policies[u.Choice("policy", "limits", "interest", "workqueue")]
+		cfg.Retention, cfg.MaxLength, cfg.MaxBytes = u.Retention(), u.Int("max_length", 0), u.Int("max_bytes", 0)
+		cfg.DiscardOld = u.Choice("discard", "new", "old") == "old"
+		cfg.Compression = u.Choice("compression", "none", "s2")
 	}
 	if u.Password == "" && cfg.Token == "" {
 		cfg.Token = u.User // As in every NATS client, a lone name is a token.
@@ -174,13 +174,13 @@ func parseURL(raw string) (Config, error) {
 }
 
 // Stream reads a subject of a stream that someone else made, in place of the
-// topic's own stream. The subject is as in Existing.
+// topic's own stream. The subject is as in [Topic].
 func Stream(name, subject string) driver.Option {
 	return existingOption{Stream: name, Subject: subject}
 }
 
 // Subject reads a core NATS subject, in place of the topic's own. The subject
-// is as in Existing.
+// is as in [Topic].
 func Subject(subject string) driver.Option { return Stream("", subject) }
 
 // Consumer reads an existing stream through a durable pull consumer that
@@ -189,7 +189,7 @@ func Subject(subject string) driver.Option { return Stream("", subject) }
 func Consumer(name string) driver.Option { return consumerOption(name) }
 
 type (
-	existingOption Existing
+	existingOption Topic
 	consumerOption string
 )
 
@@ -198,17 +198,17 @@ func (consumerOption) System() string { return system }
 
 // settings are one subscription's options.
 type settings struct {
-	existing Existing
+	existing Topic
 	consumer string
 }
 
 func (d *Driver) settings(spec driver.GroupSpec) (settings, error) {
-	s := settings{existing: d.cfg.Existing[spec.Topic]}
+	s := settings{existing: d.cfg.Topics[spec.Topic]}
 	for _, o := range spec.Options {
 		var err error
 		switch o := o.(type) {
 		case existingOption:
-			s.existing = Existing(o)
+			s.existing = Topic(o)
 			err = s.existing.check(d.cfg.Core)
 		case consumerOption:
 			if s.consumer = string(o); !validName(s.consumer) {
@@ -222,7 +222,7 @@ func (d *Driver) settings(spec driver.GroupSpec) (settings, error) {
 		}
 	}
 	if s.consumer != "" && s.existing.Stream == "" {
-		return s, driver.Errorf(driver.ErrUnsupported, "nats: Consumer(%q) needs its stream, from nats.Stream or Config.Existing", s.consumer)
+		return s, driver.Errorf(driver.ErrUnsupported, "nats: Consumer(%q) needs its stream, from nats.Stream or Config.Topics", s.consumer)
 	}
 	return s, nil
 }

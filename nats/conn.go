@@ -54,7 +54,7 @@ type conn struct {
 
 func connect(ctx context.Context, cfg Config) (*conn, error) {
 	c := &conn{
-		nc: cfg.Conn, log: cfg.Logger, broken: make(chan struct{}),
+		nc: cfg.Client, log: cfg.Logger, broken: make(chan struct{}),
 		calls: map[uint64]*call{}, denials: map[uint64]func(string, error){},
 	}
 	if c.nc == nil {
@@ -62,7 +62,7 @@ func connect(ctx context.Context, cfg Config) (*conn, error) {
 			return nil, err
 		}
 	} else if !c.nc.IsConnected() {
-		return nil, driver.Errorf(driver.ErrUnavailable, "nats: Config.Conn is not connected")
+		return nil, driver.Errorf(driver.ErrUnavailable, "nats: Config.Client is not connected")
 	}
 	c.maxPayload.Store(c.nc.MaxPayload())
 	c.status = c.nc.StatusChanged()
@@ -81,6 +81,7 @@ func (c *conn) dial(ctx context.Context, cfg Config) error {
 	c.dialer = &dialer{}
 	c.dialer.life, c.dialer.end = context.WithCancel(context.Background())
 	opts := []nats.Option{
+		nats.Name(cfg.ClientName),
 		nats.SetCustomDialer(c.dialer),
 		nats.SkipHostLookup(), // The dialer resolves names, and can be cancelled.
 		nats.Timeout(answerTimeout / 2),
@@ -113,7 +114,7 @@ func (c *conn) dial(ctx context.Context, cfg Config) error {
 		opts = append(opts, opt)
 	}
 
-	servers := strings.Join(cfg.Servers, ",")
+	servers := strings.Join(cfg.Hosts, ",")
 	stop := context.AfterFunc(ctx, c.dialer.close)
 	nc, err := nats.Connect(servers, append(opts, cfg.Options...)...)
 	if !stop() {

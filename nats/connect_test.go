@@ -81,7 +81,7 @@ func TestUnreachableServer(t *testing.T) {
 	link.Blackhole(true)
 	ctx, cancel := context.WithTimeout(deadline(t), 100*time.Millisecond)
 	defer cancel()
-	_, err := nats.New(ctx, nats.Config{Servers: []string{link.Addr()}})
+	_, err := nats.New(ctx, nats.Config{Hosts: []string{link.Addr()}})
 	wantError(t, err, context.DeadlineExceeded, link.Addr())
 
 	server.Kill()
@@ -176,7 +176,7 @@ func TestUsersOwnConnectionIsUsedAndLeftOpen(t *testing.T) {
 	t.Parallel()
 	nc, _ := native(t, sharedURL(t), natsgo.CustomInboxPrefix("mine"))
 	t.Run("use", func(t *testing.T) {
-		d, err := nats.New(deadline(t), nats.Config{Conn: nc})
+		d, err := nats.New(deadline(t), nats.Config{Client: nc})
 		check(t, err)
 		t.Cleanup(func() { check(t, d.Close(deadline(t))) })
 		if d.Client() != nc {
@@ -195,7 +195,7 @@ func TestOutageOfOverSixtyAttempts(t *testing.T) {
 	t.Parallel()
 	server := servers.Private(t, servers.NATS, servers.Options{Proxy: true})
 	d, err := nats.New(deadline(t), nats.Config{
-		Servers: []string{server.Addr}, Lease: shortLease, Logger: quiet, Streams: nats.StreamConfig{Shards: 1},
+		Hosts: []string{server.Addr}, Lease: shortLease, Logger: quiet, Shards: 1,
 		Options: []natsgo.Option{natsgo.CustomReconnectDelay(func(int) time.Duration { return time.Millisecond })},
 	})
 	check(t, err)
@@ -238,7 +238,7 @@ func TestCallsReturnWhenTheServerStopsReading(t *testing.T) {
 	t.Parallel()
 	link := proxy.Start(t, servers.Private(t, servers.NATS, servers.Options{}).Addr)
 	d, err := nats.New(deadline(t), nats.Config{
-		Servers: []string{link.Addr()}, Logger: quiet,
+		Hosts: []string{link.Addr()}, Logger: quiet,
 		// Leave only the call's own context to end the wait.
 		Options: []natsgo.Option{natsgo.FlusherTimeout(time.Hour), natsgo.PingInterval(time.Hour)},
 	})

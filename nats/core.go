@@ -30,7 +30,7 @@ type coreSpace struct {
 }
 
 func (d *Driver) coreSpace(topic string, s settings) coreSpace {
-	if e := cmp.Or(s.existing, d.cfg.Existing[topic]); e.Subject != "" {
+	if e := cmp.Or(s.existing, d.cfg.Topics[topic]); e.Subject != "" {
 		return coreSpace{space: newSpace(e.Subject)}
 	}
 	return coreSpace{space: newSpace(token(topic) + ".>"), bare: token(topic)}

@@ -116,7 +116,7 @@ func TestCoreReportsDenials(t *testing.T) {
 	url := privateURL(t, `authorization { timeout: 30, users: [
 		{user: app, password: b, permissions: {subscribe: {deny: ["secret.>"]}, publish: {deny: ["secret"]}}}]}`)
 	nc, _ := native(t, url, natsgo.UserInfo("app", "b"), natsgo.ErrorHandler(func(*natsgo.Conn, *natsgo.Subscription, error) {}))
-	d, err := nats.New(deadline(t), nats.Config{Conn: nc, Core: true})
+	d, err := nats.New(deadline(t), nats.Config{Client: nc, Core: true})
 	check(t, err)
 	t.Cleanup(func() { check(t, d.Close(deadline(t))) })
 

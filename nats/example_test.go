@@ -14,7 +14,7 @@ import (
 
 // An existing stream of orders.> becomes the topic "orders", and the rest of
 // each subject its route.
-func ExampleExisting() {
+func ExampleTopic() {
 	if err := existing(context.Background()); err != nil {
 		log.Fatal(err)
 	}
@@ -29,8 +29,8 @@ func existing(ctx context.Context) error {
 	defer server.Close()
 
 	d, err := nats.New(ctx, nats.Config{
-		Servers:  []string{server.Addr()},
-		Existing: map[string]nats.Existing{"orders": {Stream: "ORDERS", Subject: "orders.>"}},
+		Hosts:  []string{server.Addr()},
+		Topics: map[string]nats.Topic{"orders": {Stream: "ORDERS", Subject: "orders.>"}},
 	})
 	if err != nil {
 		return err

@@ -134,8 +134,8 @@ func TestUserWhoMayCreateNothing(t *testing.T) {
 	_, err := legacy(t, js, "orders").CreateConsumer(deadline(t), jetstream.ConsumerConfig{Durable: "billing"})
 	check(t, err)
 	d, err := nats.New(deadline(t), nats.Config{
-		Servers: []string{url}, User: "app", Password: "b", Logger: quiet,
-		Existing: map[string]nats.Existing{"sales": {Stream: "orders", Subject: "orders.*"}},
+		Hosts: []string{url}, User: "app", Password: "b", Logger: quiet,
+		Topics: map[string]nats.Topic{"sales": {Stream: "orders", Subject: "orders.*"}},
 	})
 	check(t, err)
 	t.Cleanup(func() { check(t, d.Close(deadline(t))) })

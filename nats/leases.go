@@ -30,7 +30,7 @@ func (d *Driver) leaseBucket(ctx context.Context, create bool) (jetstream.KeyVal
 		if !create {
 			return nil, driver.Errorf(driver.ErrNotFound, "the bucket %s does not exist", leaseBucket)
 		}
-		kv, err = replicated(d.cfg.Streams.Replicas, func(replicas int) (jetstream.KeyValue, error) {
+		kv, err = replicated(d.cfg.Replicas, func(replicas int) (jetstream.KeyValue, error) {
 			return ask(ctx, d.conn, "STREAM.CREATE.KV_"+leaseBucket, func(ctx context.Context) (jetstream.KeyValue, error) {
 				return d.js.CreateKeyValue(ctx, jetstream.KeyValueConfig{Bucket: leaseBucket, TTL: rosterTTL, Replicas: replicas})
 			})

@@ -25,8 +25,7 @@ func init() {
 		if err != nil {
 			return nil, err
 		}
-		cfg.Logger = env.Logger
-		cfg.Options = append(cfg.Options, nats.Name(env.Source))
+		cfg.ClientName, cfg.Logger = env.Source, env.Logger
 		d, err := New(ctx, cfg)
 		if err != nil {
 			return nil, err
@@ -42,7 +41,7 @@ type Driver struct {
 	js   jetstream.JetStream
 }
 
-// New connects, or adopts Config.Conn. It fails at once if no server can be
+// New connects, or adopts Config.Client. It fails at once if no server can be
 // reached or the credentials are refused; later it reconnects without limit.
 func New(ctx context.Context, cfg Config) (*Driver, error) {
 	cfg, err := cfg.withDefaults()
@@ -79,7 +78,7 @@ func (d *Driver) Abilities() driver.Abilities {
 		System:     system,
 		Durable:    durable,
 		AtMostOnce: true,
-		History:    durable && d.cfg.Streams.Policy == jetstream.LimitsPolicy,
+		History:    durable && d.cfg.Policy == jetstream.LimitsPolicy,
 		Positions:  durable,
 		Binding: driver.Binding{
 			Prefix:      attributePrefix,
@@ -95,7 +94,7 @@ func (d *Driver) Topic(ctx context.Context, spec driver.TopicSpec) (driver.Sende
 	if d.cfg.Core {
 		return &coreSender{conn: d.conn, space: d.coreSpace(spec.Name, settings{})}, nil
 	}
-	t, err := d.openTopic(ctx, spec, d.cfg.Existing[spec.Name])
+	t, err := d.openTopic(ctx, spec, d.cfg.Topics[spec.Name])
 	if err != nil {
 		return nil, err
 	}

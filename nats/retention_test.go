@@ -24,7 +24,7 @@ func (l *lossLog) Write(line []byte) (int, error) {
 
 // keepingTwo is a group on a topic that keeps only its last two messages.
 func keepingTwo(t *testing.T, lease time.Duration) (driver.Driver, driver.Sender, driver.GroupSpec, *lossLog) {
-	d := open(t, sharedURL(t)+"?max_messages=2&discard=old&lease="+lease.String())
+	d := open(t, sharedURL(t)+"?max_length=2&discard=old&lease="+lease.String())
 	spec, reports := groupSpec(unique("limits")), &lossLog{}
 	spec.Logger = slog.New(slog.NewTextHandler(reports, nil))
 	return d, topicOf(t, d, spec.Topic), spec, reports

@@ -18,7 +18,7 @@ type table struct{ *bucket }
 
 // Table implements driver.Tabler.
 func (d *Driver) Table(ctx context.Context, spec driver.TopicSpec) (driver.Table, error) {
-	b, err := d.openBucket(ctx, jetstream.KeyValueConfig{Bucket: bucketName(spec.Name), Compression: d.cfg.Streams.Compress}, spec.Create)
+	b, err := d.openBucket(ctx, jetstream.KeyValueConfig{Bucket: bucketName(spec.Name), Compression: d.cfg.Compression == "s2"}, spec.Create)
 	if err != nil {
 		return nil, err
 	}

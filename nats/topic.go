@@ -54,14 +54,14 @@ func (t *topic) filters(part, group string, routes []string) []string {
 
 func (t *topic) privatePrefix(group string) string { return t.private + token(group) + "." }
 
-func (d *Driver) openTopic(ctx context.Context, spec driver.TopicSpec, e Existing) (*topic, error) {
-	if e != (Existing{}) {
+func (d *Driver) openTopic(ctx context.Context, spec driver.TopicSpec, e Topic) (*topic, error) {
+	if e != (Topic{}) {
 		return d.attach(ctx, spec.Name, e)
 	}
 	t := &topic{name: spec.Name}
-	shape := d.cfg.Streams
+	shape := d.cfg
 	if spec.DeadLetters {
-		shape = StreamConfig{Shards: 1, Replicas: shape.Replicas, Compress: shape.Compress}
+		shape = Config{Shards: 1, Replicas: shape.Replicas, Compression: shape.Compression}
 	}
 	cfg := t.layOut(shape)
 
@@ -70,7 +70,7 @@ func (d *Driver) openTopic(ctx context.Context, spec driver.TopicSpec, e Existin
 	if errors.Is(err, driver.ErrNotFound) {
 		if !spec.Create {
 			return nil, driver.Errorf(driver.ErrNotFound,
-				"nats: topic %q has no stream %s; set Provision to create it, or name a stream in Config.Existing", spec.Name, cfg.Name)
+				"nats: topic %q has no stream %s; set Provision to create it, or name a stream in Config.Topics", spec.Name, cfg.Name)
 		}
 		// With the bucket in place, a service that may create nothing can form ordered groups.
 		if _, err := d.leaseBucket(ctx, true); err != nil {
@@ -86,7 +86,7 @@ func (d *Driver) openTopic(ctx context.Context, spec driver.TopicSpec, e Existin
 	shape.Shards, _ = strconv.Atoi(stored[shardsKey])
 	if shape.Shards < 1 || shape.Shards > maxShards || stored[hashKey] != shard.Hash {
 		return nil, driver.Errorf(driver.ErrUnsupported, "nats: stream %s has %s=%q and %s=%q in its metadata, but needs "+
-			"a count up to %d and %q; restore them, or name the stream in Config.Existing",
+			"a count up to %d and %q; restore them, or name the stream in Config.Topics",
 			cfg.Name, shardsKey, stored[shardsKey], hashKey, stored[hashKey], maxShards, shard.Hash)
 	}
 	if cfg = t.layOut(shape); spec.Create {
@@ -98,16 +98,16 @@ func (d *Driver) openTopic(ctx context.Context, spec driver.TopicSpec, e Existin
 // layOut sets the topic's subjects and returns the stream that holds them. They
 // include the shard count, so that a publisher with a stale one is refused
 // rather than filling a shard that nobody reads.
-func (t *topic) layOut(shape StreamConfig) jetstream.StreamConfig {
+func (t *topic) layOut(shape Config) jetstream.StreamConfig {
 	name, count := token(t.name), strconv.Itoa(shape.Shards)
 	t.shards = shape.Shards
 	t.public, t.private = topicRoot+"."+name+"."+count+".", privateRoot+"."+name+"."+count+"."
-	cfg := shape.native(topicRoot+"_"+name, t.public+">", t.private+">")
+	cfg := shape.stream(topicRoot+"_"+name, t.public+">", t.private+">")
 	cfg.Metadata = map[string]string{shardsKey: count, hashKey: shard.Hash}
 	return cfg
 }
 
-func (d *Driver) attach(ctx context.Context, name string, e Existing) (*topic, error) {
+func (d *Driver) attach(ctx context.Context, name string, e Topic) (*topic, error) {
 	info, err := d.streamInfo(ctx, e.Stream)
 	if errors.Is(err, driver.ErrNotFound) {
 		return nil, driver.Errorf(driver.ErrNotFound,
@@ -129,8 +129,8 @@ func (d *Driver) attach(ctx context.Context, name string, e Existing) (*topic, e
 // someone else's stream has no subjects for them.
 func (d *Driver) sideTopic(ctx context.Context, name string, create bool) (*topic, error) {
 	t := &topic{name: name, shards: 1, private: sideRoot + "." + token(name) + "."}
-	shape := StreamConfig{Replicas: d.cfg.Streams.Replicas, Compress: d.cfg.Streams.Compress, Policy: jetstream.WorkQueuePolicy}
-	cfg := shape.native(sideRoot+"_"+token(name), t.private+">")
+	shape := Config{Replicas: d.cfg.Replicas, Compression: d.cfg.Compression, Policy: jetstream.WorkQueuePolicy}
+	cfg := shape.stream(sideRoot+"_"+token(name), t.private+">")
 	var err error
 	t.info, err = d.streamInfo(ctx, cfg.Name)
 	if create && errors.Is(err, driver.ErrNotFound) {
@@ -139,15 +139,15 @@ func (d *Driver) sideTopic(ctx context.Context, name string, create bool) (*topi
 	return t, err
 }
 
-func (s StreamConfig) native(name string, subjects ...string) jetstream.StreamConfig {
+func (c Config) stream(name string, subjects ...string) jetstream.StreamConfig {
 	cfg := jetstream.StreamConfig{
-		Name: name, Subjects: subjects, Storage: jetstream.FileStorage, Replicas: s.Replicas, Retention: s.Policy,
-		MaxAge: s.MaxAge, MaxMsgs: cmp.Or(s.MaxMessages, -1), MaxBytes: cmp.Or(s.MaxBytes, -1), Discard: jetstream.DiscardNew,
+		Name: name, Subjects: subjects, Storage: jetstream.FileStorage, Replicas: c.Replicas, Retention: c.Policy,
+		MaxAge: c.Retention, MaxMsgs: int64(cmp.Or(c.MaxLength, -1)), MaxBytes: int64(cmp.Or(c.MaxBytes, -1)), Discard: jetstream.DiscardNew,
 	}
-	if s.DiscardOld {
+	if c.DiscardOld {
 		cfg.Discard = jetstream.DiscardOld
 	}
-	if s.Compress {
+	if c.Compression == "s2" {
 		cfg.Compression = jetstream.S2Compression
 	}
 	return cfg

@@ -30,7 +30,7 @@ func unordered(topic string) driver.GroupSpec {
 
 func TestProvisioningOptionsShapeTheStream(t *testing.T) {
 	t.Parallel()
-	d := open(t, sharedURL(t)+"?shards=3&policy=interest&retention=48h&max_messages=10&max_bytes=4096&discard=old&compression=s2")
+	d := open(t, sharedURL(t)+"?shards=3&policy=interest&retention=48h&max_length=10&max_bytes=4096&discard=old&compression=s2")
 	name := unique("shape")
 	topicOf(t, d, name)
 	cfg := streamInfo(t, d, "ferry1_"+name).Config
@@ -132,7 +132,7 @@ func TestDeletedLeaseBucketIsRestored(t *testing.T) {
 
 func TestFullStreamRefusesRatherThanDrops(t *testing.T) {
 	t.Parallel()
-	d, spec := open(t, sharedURL(t)+"?max_messages=2"), unordered(unique("full"))
+	d, spec := open(t, sharedURL(t)+"?max_length=2"), unordered(unique("full"))
 	errs := topicOf(t, d, spec.Topic).Send(deadline(t), []driver.Record{{Body: []byte("1")}, {Body: []byte("2")}, {Body: []byte("3")}})
 	check(t, errors.Join(errs[:2]...))
 	wantError(t, errs[2], driver.ErrUnavailable, "full")

@@ -178,7 +178,9 @@ func (a *admin) setPolicies(ctx context.Context, t topic, cfg Config) error {
 		set("/compactionThreshold", strconv.Itoa(cfg.CompactionBytes))
 	}
 	var inherited struct{ RetentionTimeInMinutes int64 }
-	if cfg.Retention > 0 {
+	if cfg.Retention == driver.Forever {
+		set("/retention", fmt.Sprintf(retain, -1))
+	} else if cfg.Retention > 0 {
 		set("/retention", fmt.Sprintf(retain, minutes(cfg.Retention)))
 	} else if a.call(ctx, http.MethodGet, t.name, "/retention?applied=true", "", &inherited) != nil || inherited.RetentionTimeInMinutes == 0 {
 		setDefault("/retention", fmt.Sprintf(retain, minutes(defaultRetention)))

@@ -31,6 +31,8 @@ type Config struct {
 	Hosts []string
 	// Namespace is "tenant/namespace", and must exist. The default is "public/default".
 	Namespace string
+	// ClientName names this service in the broker's statistics. The default is "ferry".
+	ClientName string
 	// Listener picks one of the brokers' advertisedListeners.
 	Listener string
 	// TLS, if set, secures the connection. An https AdminURL uses it too.
@@ -60,8 +62,8 @@ type Config struct {
 	// Replicas is the number of bookies that store each message, of which a
 	// majority confirm it. The default is the namespace's persistence policy.
 	Replicas int
-	// Retention keeps messages that no group is waiting for. The default is the
-	// namespace's policy, or seven days if that keeps nothing.
+	// Retention keeps messages that no group is waiting for, and may be
+	// [driver.Forever]. The default is the namespace's policy, or seven days if that keeps nothing.
 	Retention time.Duration
 	// MaxBacklogBytes makes a partition refuse messages while a group is this
 	// far behind. The default is the namespace's backlog quota.
@@ -85,8 +87,6 @@ type Config struct {
 	// may still be running when another member takes over. The default is 15s.
 	Lease time.Duration
 
-	// Source names this service in the broker's statistics.
-	Source string
 	// Logger receives the driver's and the client's logs. The default is slog.Default().
 	Logger *slog.Logger
 }
@@ -113,7 +113,7 @@ func (c Config) complete() (Config, error) {
 	c.Compression = cmp.Or(c.Compression, "none")
 	c.Partitioner = cmp.Or(c.Partitioner, "java")
 	c.Lease = cmp.Or(c.Lease, defaultLease)
-	c.Source = cmp.Or(c.Source, "ferry")
+	c.ClientName = cmp.Or(c.ClientName, "ferry")
 	c.Logger = cmp.Or(c.Logger, slog.Default())
 	c.Topics = maps.Clone(c.Topics)
 	return c, c.check()
@@ -181,14 +181,14 @@ func parseURL(raw string, env driver.Env) (Config, error) {
 		AdminURL:        u.String("admin", ""),
 		Partitions:      u.Int("partitions", 0),
 		Replicas:        u.Int("replicas", 0),
-		Retention:       u.Duration("retention", 0),
+		Retention:       u.Retention(),
 		MaxBacklogBytes: u.Int("max_backlog_bytes", 0),
 		CompactionBytes: u.Int("compaction_bytes", 0),
 		Compression:     u.Choice("compression", "none", "lz4", "zstd", "snappy", "zlib"),
 		Partitioner:     u.Choice("partitioner", "java", "murmur3", "go"),
 		MaxMessageBytes: u.Int("max_message_bytes", 0),
 		Lease:           u.Duration("lease", 0),
-		Source:          env.Source,
+		ClientName:      env.Source,
 		Logger:          env.Logger,
 	}
 	switch file := u.String("token_file", ""); {

@@ -64,7 +64,7 @@ func (m *member) attach(ctx context.Context, f *feed, name string, partition int
 		Topic: name, SubscriptionName: f.subscription, Type: f.kind,
 		// This applies only to a subscription that has gone, or a new partition.
 		SubscriptionInitialPosition:    native.SubscriptionPositionEarliest,
-		Name:                           g.d.cfg.Source + "-" + rand.Text()[:10],
+		Name:                           g.d.cfg.ClientName + "-" + rand.Text()[:10],
 		MessageChannel:                 l.prefetch.source,
 		ReceiverQueueSize:              l.prefetch.size,
 		AckWithResponse:                true,

@@ -98,7 +98,7 @@ func (p *partition) attach(m mode) (*producer, error) {
 	fresh.life, fresh.retire = context.WithCancelCause(p.d.life)
 	options := native.ProducerOptions{
 		Topic:                           p.name,
-		Properties:                      map[string]string{"source": p.d.cfg.Source},
+		Properties:                      map[string]string{"source": p.d.cfg.ClientName},
 		MaxReconnectToBroker:            new(uint),
 		BackOffPolicyFunc:               onDisconnect(func() { fresh.retire(errDisconnected) }),
 		SendTimeout:                     -1, // it would fail old messages and go on to send their successors

@@ -32,7 +32,7 @@ func (o operator) Server(ctx context.Context) (state driver.ServerState, err err
 		return state, err
 	}
 	state.Addresses, state.Encrypted = o.d.cfg.Hosts, o.d.cfg.TLS != nil || c.ConnectionState().HandshakeComplete
-	if o.d.cfg.Dial != nil || o.d.cfg.Connection != nil {
+	if o.d.cfg.Dial != nil || o.d.cfg.Client != nil {
 		state.Addresses = []string{c.RemoteAddr().String()}
 	}
 	if o.api.url == "" {

@@ -9,7 +9,6 @@ import (
 	"maps"
 	"math/bits"
 	"slices"
-	"strings"
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
@@ -40,8 +39,8 @@ type Config struct {
 	ExternalAuth bool
 	// TLS is nil for plain text.
 	TLS *tls.Config
-	// Name labels the connections in the broker's console.
-	Name string
+	// ClientName labels the connections in the broker's console.
+	ClientName string
 	// Lease is the longest that a silent member keeps its messages. The AMQP
 	// heartbeat is a third of it, in whole seconds. The default is 30s and the
 	// least 3s; a short one drops healthy connections on a busy machine.
@@ -51,10 +50,10 @@ type Config struct {
 	// connection that it needs, and closes what it returns. Leave the client's
 	// own Recovery off.
 	Dial func(context.Context) (*amqp.Connection, error)
-	// Connection, if set, is used for everything and never closed. The driver
+	// Client, if set, is used for everything and never closed. The driver
 	// then cannot reconnect, and a resource alarm stalls consuming along with
 	// publishing, so prefer Dial.
-	Connection *amqp.Connection
+	Client *amqp.Connection
 
 	// Shards is the number of queues in each ordered group of a new topic, at
 	// most 64. It caps the members that work at once, not their handlers. It is
@@ -83,14 +82,14 @@ type Config struct {
 	// MaxLength caps the waiting messages in each new queue of a group. A full
 	// queue refuses publishes rather than drop anything. Zero is no cap.
 	MaxLength int
-	// Retention is how long a new stream keeps messages. Zero is for ever.
+	// Retention is how long a new stream keeps messages. The default is [driver.Forever].
 	Retention time.Duration
 	// RetryTiers are the delays of the queues in which a group's long retries
 	// wait. A longer wait passes through them repeatedly. Each costs a queue
 	// for each group. The default is 5s, 1m and 15m.
 	RetryTiers []time.Duration
-	// MaxMessageSize is the broker's max_message_size. The default is 16 MiB, as there.
-	MaxMessageSize int
+	// MaxMessageBytes is the broker's max_message_size. The default is 16 MiB, as there.
+	MaxMessageBytes int
 	// DropUnroutable lets a publish that reaches no queue succeed, for events
 	// that nobody need be listening to. By default it is an error.
 	DropUnroutable bool
@@ -124,27 +123,24 @@ func parseURL(raw string) (Config, error) {
 	}
 	cfg := Config{
 		Hosts: u.Hosts, VHost: u.Path, User: u.User, Password: u.Password,
-		TLS:            u.TLS(u.Scheme == "amqps"),
-		ExternalAuth:   u.Choice("auth", "plain", "external") == "external",
-		Lease:          u.Duration("lease", 0),
-		Shards:         u.Int("shards", 0),
-		Prefetch:       u.Int("prefetch", 0),
-		SpillDir:       u.String("spill_dir", ""),
-		AckTimeout:     u.Duration("ack_timeout", 0),
-		Replicas:       u.Int("replicas", 0),
-		MaxLength:      u.Int("max_length", 0),
-		Retention:      u.Duration("retention", 0),
-		MaxMessageSize: u.Int("max_message_size", 0),
-		DropUnroutable: u.Choice("unroutable", "error", "drop") == "drop",
-		Topics:         map[string]Topic{},
+		TLS:             u.TLS(u.Scheme == "amqps"),
+		ExternalAuth:    u.Choice("auth", "plain", "external") == "external",
+		Lease:           u.Duration("lease", 0),
+		Shards:          u.Int("shards", 0),
+		Prefetch:        u.Int("prefetch", 0),
+		SpillDir:        u.String("spill_dir", ""),
+		AckTimeout:      u.Duration("ack_timeout", 0),
+		Replicas:        u.Int("replicas", 0),
+		MaxLength:       u.Int("max_length", 0),
+		Retention:       u.Retention(),
+		MaxMessageBytes: u.Int("max_message_bytes", 0),
+		DropUnroutable:  u.Choice("unroutable", "error", "drop") == "drop",
+		Topics:          map[string]Topic{},
 	}
-	list := func(name string) []string {
-		return strings.FieldsFunc(u.String(name, ""), func(r rune) bool { return r == ',' || r == ' ' })
-	}
-	for _, topic := range list("streams") {
+	for _, topic := range u.List("streams") {
 		cfg.Topics[topic] = Topic{Stream: true}
 	}
-	for _, text := range list("retry_tiers") {
+	for _, text := range u.List("retry_tiers") {
 		tier, err := time.ParseDuration(text)
 		if err != nil {
 			return Config{}, errors.New("the broker URL's retry_tiers must be durations joined by commas, such as 5s,1m,15m")
@@ -166,9 +162,9 @@ func (c Config) normalized() (Config, error) {
 		c.User, c.Password = "guest", cmp.Or(c.Password, "guest")
 	}
 	c.VHost = cmp.Or(c.VHost, "/")
-	c.Name = cmp.Or(c.Name, "ferry")
+	c.ClientName = cmp.Or(c.ClientName, "ferry")
 	c.Lease = cmp.Or(c.Lease, 30*time.Second)
-	c.MaxMessageSize = cmp.Or(c.MaxMessageSize, 16<<20)
+	c.MaxMessageBytes = cmp.Or(c.MaxMessageBytes, 16<<20)
 	if c.RetryTiers = slices.Compact(slices.Sorted(slices.Values(c.RetryTiers))); len(c.RetryTiers) == 0 {
 		c.RetryTiers = []time.Duration{5 * time.Second, time.Minute, 15 * time.Minute}
 	}
@@ -181,8 +177,8 @@ func (c Config) normalized() (Config, error) {
 
 func (c Config) check() error {
 	switch {
-	case c.Dial != nil && c.Connection != nil:
-		return errors.New("set only one of Dial and Connection")
+	case c.Dial != nil && c.Client != nil:
+		return errors.New("set only one of Dial and Client")
 	case c.ExternalAuth && c.TLS == nil:
 		return errors.New("external authentication needs TLS with a client certificate (tls_cert and tls_key)")
 	case len(c.VHost) > maxShortString:
@@ -193,7 +189,7 @@ func (c Config) check() error {
 		return fmt.Errorf("shards is %d; it must be from 1 to %d", c.Shards, maxShards)
 	case c.Prefetch < 0 || c.Prefetch > maxPrefetch:
 		return fmt.Errorf("prefetch is %d; it must be from 1 to %d", c.Prefetch, maxPrefetch)
-	case c.Replicas < 0 || c.MaxLength < 0 || c.MaxMessageSize < 0:
+	case c.Replicas < 0 || c.MaxLength < 0 || c.MaxMessageBytes < 0:
 		return errors.New("replicas, the maximum length and the maximum message size cannot be negative")
 	case c.Retention != 0 && c.Retention < time.Second:
 		return fmt.Errorf("retention is %v; it must be at least 1s", c.Retention)

@@ -13,10 +13,10 @@ import (
 
 func TestURLFillsTheConfig(t *testing.T) {
 	got, err := parseURL("amqp://u:p%40ss@a,b:5673/%2Fshop?shards=4&prefetch=64&replicas=5&lease=9s&max_length=10&retention=72h" +
-		"&max_message_size=1024&retry_tiers=10s,1m&streams=audit,%20log&unroutable=drop&ack_timeout=1h")
+		"&max_message_bytes=1024&retry_tiers=10s,1m&streams=audit,%20log&unroutable=drop&ack_timeout=1h")
 	want := Config{
 		Hosts: []string{"a:5672", "b:5673"}, VHost: "/shop", User: "u", Password: "p@ss", Shards: 4, Prefetch: 64, Replicas: 5,
-		Lease: 9 * time.Second, MaxLength: 10, Retention: 72 * time.Hour, MaxMessageSize: 1024, AckTimeout: time.Hour,
+		Lease: 9 * time.Second, MaxLength: 10, Retention: 72 * time.Hour, MaxMessageBytes: 1024, AckTimeout: time.Hour,
 		RetryTiers: []time.Duration{10 * time.Second, time.Minute}, Topics: map[string]Topic{"audit": {Stream: true}, "log": {Stream: true}}, DropUnroutable: true,
 	}
 	if err != nil || fmt.Sprintf("%+v", got) != fmt.Sprintf("%+v", want) {

@@ -15,7 +15,7 @@ func TestConformance(t *testing.T) {
 	const lease = 6 * time.Second
 	open := func(h *host) func(*testing.T) driver.Driver {
 		return func(t *testing.T) driver.Driver {
-			d, err := rabbit.New(h.ctx, h.config(shards(3), func(c *rabbit.Config) { c.Lease, c.MaxMessageSize = lease, 2<<20 }))
+			d, err := rabbit.New(h.ctx, h.config(shards(3), func(c *rabbit.Config) { c.Lease, c.MaxMessageBytes = lease, 2<<20 }))
 			must(t, err)
 			return d
 		}

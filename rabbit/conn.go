@@ -34,11 +34,11 @@ type conn struct {
 
 func (d *Driver) dial(ctx context.Context, purpose string) (c *conn, err error) {
 	switch {
-	case d.cfg.Connection != nil:
-		if d.cfg.Connection.IsClosed() {
-			return nil, unavailable("Config.Connection is closed; use Config.Dial to let the driver reconnect")
+	case d.cfg.Client != nil:
+		if d.cfg.Client.IsClosed() {
+			return nil, unavailable("Config.Client is closed; use Config.Dial to let the driver reconnect")
 		}
-		c = &conn{Connection: d.cfg.Connection, borrowed: true}
+		c = &conn{Connection: d.cfg.Client, borrowed: true}
 	case d.cfg.Dial != nil:
 		c = &conn{}
 		if c.Connection, err = d.cfg.Dial(ctx); err != nil {
@@ -135,7 +135,7 @@ func (d *Driver) handshake(ctx context.Context, s *socket, host, purpose string)
 		auth = &amqp.ExternalAuth{}
 	}
 	properties := amqp.NewConnectionProperties()
-	properties.SetClientConnectionName(d.cfg.Name + " " + purpose)
+	properties.SetClientConnectionName(d.cfg.ClientName + " " + purpose)
 	native, err := amqp.Open(s, amqp.Config{
 		SASL: []amqp.Authentication{candidAuth{auth, properties}}, Vhost: d.cfg.VHost, Locale: "en_US", Properties: properties,
 		// The client gives up after 1.5 silent heartbeats and the broker after

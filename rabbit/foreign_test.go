@@ -257,10 +257,10 @@ func TestUsersOwnConnection(t *testing.T) {
 	must(t, err)
 	defer own.Close()
 	for _, cfg := range []rabbit.Config{
-		{Connection: own},
+		{Client: own},
 		{Dial: func(context.Context) (*amqp.Connection, error) { return amqp.Dial(h.url.String()) }},
 	} {
-		b := h.bus(func(c *rabbit.Config) { c.Connection, c.Dial, c.User = cfg.Connection, cfg.Dial, "unused" })
+		b := h.bus(func(c *rabbit.Config) { c.Client, c.Dial, c.User = cfg.Client, cfg.Dial, "unused" })
 		in := b.subscribe(broker.Subscription{Middleware: noLetters})
 		b.publish(keyed("through")...)
 		in.want("through")
@@ -268,7 +268,7 @@ func TestUsersOwnConnection(t *testing.T) {
 		client, err := d.Client(h.ctx)
 		must(t, err)
 		b.stop()
-		if borrowed := cfg.Connection != nil; (client == own) != borrowed || client.IsClosed() == borrowed {
+		if borrowed := cfg.Client != nil; (client == own) != borrowed || client.IsClosed() == borrowed {
 			t.Errorf("borrowed is %t, yet the client is the user's: %t, and closed: %t", borrowed, client == own, client.IsClosed())
 		}
 	}

@@ -232,5 +232,5 @@ func (d *Driver) explainClosure(cause *amqp.Error, sent []outgoing, errs []error
 
 func bodyTooLarge(size int, limit int64) error {
 	return driver.Errorf(driver.ErrTooLarge,
-		"rabbit: the body has %d bytes, over the limit of %d; send less, or raise max_message_size in the broker and in the URL", size, limit)
+		"rabbit: the body has %d bytes, over the limit of %d; send less, or raise the broker's max_message_size and the URL's max_message_bytes", size, limit)
 }

@@ -31,7 +31,7 @@ func open(ctx context.Context, url string, env driver.Env) (driver.Driver, error
 	if err != nil {
 		return nil, err
 	}
-	cfg.Name = env.Source
+	cfg.ClientName = env.Source
 	d, err := New(ctx, cfg)
 	if err != nil {
 		return nil, err
@@ -64,7 +64,7 @@ func New(ctx context.Context, cfg Config) (*Driver, error) {
 	}
 	d := &Driver{cfg: cfg}
 	d.control, d.publishing = newLink(d, "topology"), newLink(d, "publishing")
-	d.bodyMax.Store(int64(cfg.MaxMessageSize))
+	d.bodyMax.Store(int64(cfg.MaxMessageBytes))
 	if _, err := d.control.get(ctx); err != nil {
 		return nil, err
 	}
@@ -100,7 +100,7 @@ func (d *Driver) Ping(ctx context.Context) error {
 func (d *Driver) Close(ctx context.Context) error {
 	d.publishing.close(ctx)
 	d.control.close(ctx)
-	if d.cfg.Connection == nil {
+	if d.cfg.Client == nil {
 		for c := range d.open.Range { // those of members that were abandoned
 			if c, ok := c.(*conn); ok {
 				c.close(ctx)
@@ -119,6 +119,6 @@ func (d *Driver) Close(ctx context.Context) error {
 	case <-done:
 		return nil
 	case <-ctx.Done():
-		return errors.New("rabbit: the broker has not answered every call on Config.Connection; close that connection to end them")
+		return errors.New("rabbit: the broker has not answered every call on Config.Client; close that connection to end them")
 	}
 }

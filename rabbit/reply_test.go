@@ -30,7 +30,7 @@ func TestACallerNeedsFewRightsAndLeavesNoQueue(t *testing.T) {
 	const own = `^ferry\.v1:`
 	for _, caller := range []bus{
 		h.as(own+`.*::to:`, own+`.*::to:|^`+h.topic+`$`, own).attached(),
-		h.attached(func(c *rabbit.Config) { *c = rabbit.Config{Connection: lent} }),
+		h.attached(func(c *rabbit.Config) { *c = rabbit.Config{Client: lent} }),
 	} {
 		client, err := whereTo.Client(h.ctx, caller.Bus)
 		must(t, err)

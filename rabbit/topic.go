@@ -85,7 +85,7 @@ func (s *session) topic(name string, create bool) {
 // stream creates the stream that keeps all of a topic's messages.
 func (s *session) stream(name string, t Topic, retention time.Duration) {
 	args := amqp.Table{amqp.QueueTypeArg: amqp.QueueTypeStream}
-	if retention > 0 {
+	if retention > 0 && retention != driver.Forever {
 		args[amqp.StreamMaxAgeArg] = strconv.FormatInt(int64(retention.Seconds()), 10) + "s"
 	}
 	if replicas := s.d.cfg.Replicas; replicas > 0 {

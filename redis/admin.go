@@ -111,7 +111,7 @@ func (o operator) topicNames(ctx context.Context) ([]string, error) {
 			}
 			return keys.Err()
 		}
-		for name := range o.d.cfg.Existing {
+		for name := range o.d.cfg.Topics {
 			names = append(names, name)
 		}
 		if cluster, ok := o.d.client.(*goredis.ClusterClient); ok {
@@ -160,7 +160,7 @@ func (o operator) find(ctx context.Context, spec driver.GroupSpec) (*group, *top
 	if err != nil {
 		return nil, nil, err
 	}
-	t, err := o.d.openTopic(ctx, driver.TopicSpec{Name: spec.Topic}, src.Existing)
+	t, err := o.d.openTopic(ctx, driver.TopicSpec{Name: spec.Topic}, src.attached)
 	return &group{d: o.d, spec: spec, source: src}, t, err
 }
 
@@ -213,9 +213,6 @@ func (o operator) Shaped(_ string, s driver.Shape) (driver.Driver, driver.Shape,
 	cfg.MaxLength = cmp.Or(int(s.MaxLength), cfg.MaxLength)
 	if err := cfg.fillDefaults(); err != nil {
 		return nil, s, fmt.Errorf("redis: %w", err)
-	}
-	if cfg.Retention == driver.Forever {
-		cfg.Retention = 0 // as it is stored
 	}
 	return &Driver{link: link{client: o.d.client}, cfg: cfg}, driver.Shape{Partitions: s.Partitions, Retention: s.Retention, MaxLength: s.MaxLength}, nil
 }

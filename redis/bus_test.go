@@ -27,7 +27,7 @@ func (f *fixture) bus(cfg redis.Config, provision bool) *broker.Bus {
 }
 
 func (f *fixture) provisioning(params string) *broker.Bus {
-	return f.bus(redis.Config{URL: f.url(params)}, true)
+	return f.bus(configAt(f.url(params)), true)
 }
 
 func (f *fixture) subscribe(bus *broker.Bus, s broker.Subscription, h broker.Handler) {
@@ -124,7 +124,7 @@ func TestNativeClientAndFerryShareAnExistingStream(t *testing.T) {
 	f := shared(t)
 	id := f.xadd(f.topic, "customer", "7", "body", `{"n":1}`)
 	f.xadd(f.topic, "only", "fields")
-	bus, box := f.bus(redis.Config{URL: f.server.URL}, false), newMailbox()
+	bus, box := f.bus(configAt(f.server.URL), false), newMailbox()
 	sub := broker.Subscription{Topic: f.topic, Group: "g", Concurrency: 1}
 	dlq := f.topic + ".g.dlq"
 	_, err := bus.Subscribe(t.Context(), sub, box.handle)
@@ -162,7 +162,7 @@ func TestAttachingWithProvisionOffCreatesNothing(t *testing.T) {
 		check(t, f.native.XGroupCreateMkStream(t.Context(), stream, "g", "0").Err())
 	}
 	f.grant("~"+f.topic+"*", "-xgroup|create")
-	bus, box := f.bus(redis.Config{URL: "redis://ferry:" + secret + "@" + f.server.Addr + "?lease=4s"}, false), newMailbox()
+	bus, box := f.bus(configAt("redis://ferry:"+secret+"@"+f.server.Addr+"?lease=4s"), false), newMailbox()
 	f.subscribe(bus, broker.Subscription{}, box.handle)
 	stop := f.run(bus)
 	f.publish(bus, "k", "attached")
@@ -205,7 +205,7 @@ func TestTakingOverALegacyGroupKeepsItsOrder(t *testing.T) {
 	}
 	box.expect(t, "new")
 
-	publisher := f.bus(redis.Config{URL: f.server.URL, Existing: map[string]redis.Existing{f.topic: {Name: stream, BodyField: "payload"}}}, false)
+	publisher := f.bus(f.attaching(f.server.URL, redis.Topic{Name: stream, BodyField: "payload"}), false)
 	m := &broker.Message{Body: []byte("Ferry's")}
 	m.Headers.Set("body", "just a header")
 	check(t, publisher.Publish(t.Context(), f.topic, m))
@@ -216,7 +216,7 @@ func TestTakingOverALegacyGroupKeepsItsOrder(t *testing.T) {
 
 func TestMissingTopicAndOversizeMessageAreRefused(t *testing.T) {
 	f := shared(t)
-	strict := f.bus(redis.Config{URL: f.server.URL}, false)
+	strict := f.bus(configAt(f.server.URL), false)
 	wantError(t, strict.Publish(t.Context(), f.topic, &broker.Message{}), broker.ErrNotFound, f.topic, "Provision")
 	_, err := strict.Subscribe(t.Context(), broker.Subscription{Topic: f.topic, Group: "g"}, newMailbox().handle)
 	wantError(t, err, broker.ErrNotFound, f.topic, "Provision")
@@ -272,7 +272,7 @@ func TestServerThatComesBackEmptyIsProvisionedAgain(t *testing.T) {
 func TestEverySubscriptionResumesAfterRepeatedCuts(t *testing.T) {
 	f := shared(t)
 	url, p := f.proxied("lease=4s")
-	bus, direct := f.bus(redis.Config{URL: url}, true), f.provisioning("shards=8")
+	bus, direct := f.bus(configAt(url), true), f.provisioning("shards=8")
 	boxes := []mailbox{newMailbox(), newMailbox(), newMailbox()}
 	for i, box := range boxes {
 		f.subscribe(bus, broker.Subscription{Group: fmt.Sprint("g", i)}, box.handle)

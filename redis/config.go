@@ -3,10 +3,12 @@ package redis
 import (
 	"cmp"
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"log/slog"
 	"maps"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -27,10 +29,20 @@ const (
 
 // Config sets up a Driver. The zero value uses streams on localhost:6379.
 type Config struct {
-	// URL is the server and its settings, as broker.Open takes them. A field
-	// set here beats the parameter of the same meaning.
-	URL string
-	// Client is used instead of a URL, for Sentinel, rotating credentials or
+	// Hosts is the server's host:port, or with Cluster those of any of its nodes.
+	Hosts []string
+	// Cluster is for Redis Cluster.
+	Cluster bool
+	// DB is the database's number. A cluster has only 0.
+	DB int
+	// User and Password log in. A Password alone is the default user's.
+	User, Password string
+	// TLS is nil for plain text.
+	TLS *tls.Config
+	// ClientName labels the connections in CLIENT LIST. The default is "ferry".
+	ClientName string
+
+	// Client replaces all the fields above, for Sentinel, rotating credentials or
 	// hooks. The driver does not close it. It cannot be a Ring.
 	Client goredis.UniversalClient
 
@@ -42,7 +54,8 @@ type Config struct {
 	// that an ordered group can keep busy. It is fixed for good. The default is 8.
 	Shards int
 	// Retention is how long a new topic keeps entries that every group has
-	// finished, for groups yet to come. The default is 24 hours.
+	// finished, for groups yet to come. The default is 24 hours. With
+	// [driver.Forever], only MaxLength removes them.
 	Retention time.Duration
 	// MaxLength bounds each shard of a new topic. At the bound finished entries
 	// go early, and if there are none publishing is refused. The default is 250,000.
@@ -58,17 +71,17 @@ type Config struct {
 	// else while it copies one. The default is 8 MiB.
 	MaxMessageBytes int
 
-	// Existing maps topics to streams or channels that someone else made, for
+	// Topics maps topics to streams or channels that someone else made, for
 	// publishing and subscribing alike. One named like its topic, with bodies
 	// in the field "body", needs no entry.
-	Existing map[string]Existing
+	Topics map[string]Topic
 
 	// Logger defaults to slog.Default.
 	Logger *slog.Logger
 }
 
-// Existing is a stream or channel that someone else made. Ferry never trims it.
-type Existing struct {
+// Topic is a stream or channel that someone else made. Ferry never trims it.
+type Topic struct {
 	// Name is the stream's key, or the channel. The default is the topic's name.
 	Name string
 	// BodyField is the field of an entry that holds the body; the others are
@@ -77,36 +90,55 @@ type Existing struct {
 }
 
 func init() {
-	open := func(ctx context.Context, url string, env driver.Env) (driver.Driver, error) {
-		d, err := connect(ctx, Config{URL: url, Logger: env.Logger}, env.Source)
-		if err != nil {
-			return nil, err
-		}
-		return d, nil
-	}
 	driver.Register("redis", open)
 	driver.Register("rediss", open)
 }
 
-// readURL fills the fields that are unset, and returns how to make the client.
-func (c *Config) readURL(source string) (*goredis.UniversalOptions, error) {
-	u, err := dsn.Parse(cmp.Or(c.URL, "redis://localhost"), 6379)
+func open(ctx context.Context, url string, env driver.Env) (driver.Driver, error) {
+	cfg, err := parseURL(url)
+	if err != nil {
+		return nil, fmt.Errorf("redis: %w", err)
+	}
+	cfg.ClientName, cfg.Logger = env.Source, env.Logger
+	d, err := New(ctx, cfg)
 	if err != nil {
 		return nil, err
 	}
-	if u.Scheme != "redis" && u.Scheme != "rediss" {
-		return nil, errors.New("the URL must start with redis:// or rediss://")
+	return d, nil
+}
+
+func parseURL(raw string) (Config, error) {
+	u, err := dsn.Parse(raw, 6379)
+	if err != nil {
+		return Config{}, err
 	}
 	db, err := strconv.Atoi(cmp.Or(u.Path, "0"))
 	if err != nil || db < 0 {
-		return nil, errors.New("the URL's path must be a database number: write it like redis://host:6379/0")
+		return Config{}, errors.New("the URL's path must be a database number: write it like redis://host:6379/0")
 	}
-	opts := &goredis.UniversalOptions{
-		Addrs: u.Hosts, DB: db, Username: u.User, Password: u.Password,
+	cfg := Config{
+		Hosts: u.Hosts, DB: db, User: u.User, Password: u.Password,
+		TLS:             u.TLS(u.Scheme == "rediss"),
+		Cluster:         u.Bool("cluster", false),
+		PubSub:          u.Choice("mode", "streams", "pubsub") == "pubsub",
+		Shards:          u.Int("shards", 0),
+		Retention:       u.Retention(),
+		MaxLength:       u.Int("max_length", 0),
+		Lease:           u.Duration("lease", 0),
+		WaitReplicas:    u.Int("wait_replicas", 0),
+		MaxMessageBytes: u.Int("max_message_bytes", 0),
+	}
+	return cfg, u.Err()
+}
+
+func (c *Config) clientOptions() *goredis.UniversalOptions {
+	return &goredis.UniversalOptions{
+		Addrs: c.Hosts, DB: c.DB, Username: c.User, Password: c.Password,
 		AuthEmptyPassword: true, // A user with no password must not become the default user.
-		TLSConfig:         u.TLS(u.Scheme == "rediss"),
-		IsClusterMode:     u.Bool("cluster", false),
-		ClientName:        clientName(source),
+		TLSConfig:         c.TLS,
+		Dialer:            quietDialer(c.TLS),
+		IsClusterMode:     c.Cluster,
+		ClientName:        clientName(cmp.Or(c.ClientName, "ferry")),
 
 		Protocol:              2,
 		ContextTimeoutEnabled: true,
@@ -116,21 +148,6 @@ func (c *Config) readURL(source string) (*goredis.UniversalOptions, error) {
 		// Connections are made on demand. One pool means that any request can retire one gone stale.
 		PoolSize: 128, PipelinePoolSize: -1,
 	}
-	opts.Dialer = quietDialer(opts.TLSConfig)
-	c.PubSub = u.Choice("mode", "streams", "pubsub") == "pubsub" || c.PubSub
-	c.Shards = cmp.Or(c.Shards, u.Int("shards", 0))
-	c.Retention = cmp.Or(c.Retention, u.Duration("retention", 0))
-	c.MaxLength = cmp.Or(c.MaxLength, u.Int("max_length", 0))
-	c.Lease = cmp.Or(c.Lease, u.Duration("lease", 0))
-	c.WaitReplicas = cmp.Or(c.WaitReplicas, u.Int("wait_replicas", 0))
-	c.MaxMessageBytes = cmp.Or(c.MaxMessageBytes, u.Int("max_message_bytes", 0))
-	switch {
-	case len(u.Hosts) > 1 && !opts.IsClusterMode:
-		return nil, errors.New("the URL has several hosts: add cluster=true, or for Sentinel set Config.Client")
-	case opts.IsClusterMode && db != 0:
-		return nil, errors.New("a cluster has only database 0: remove the URL's path")
-	}
-	return opts, u.Err()
 }
 
 // clientName keeps to the characters that CLIENT SETNAME takes.
@@ -150,11 +167,21 @@ func (c *Config) fillDefaults() error {
 	c.Lease = cmp.Or(c.Lease, 15*time.Second)
 	c.MaxMessageBytes = cmp.Or(c.MaxMessageBytes, 8<<20)
 	c.Logger = cmp.Or(c.Logger, slog.Default())
-	c.Existing = maps.Clone(c.Existing)
+	c.Topics = maps.Clone(c.Topics)
+	if c.Hosts = slices.Clone(c.Hosts); len(c.Hosts) == 0 && c.Client == nil {
+		c.Hosts = []string{"localhost:6379"}
+	}
+	dials := len(c.Hosts) > 0 || c.Cluster || c.DB != 0 || c.User != "" || c.Password != "" || c.TLS != nil || c.ClientName != ""
 	_, ring := c.Client.(*goredis.Ring)
 	switch {
-	case c.Client != nil && c.URL != "":
-		return errors.New("both URL and Client are set: keep one")
+	case c.Client != nil && dials:
+		return errors.New("a Config with a Client cannot set Hosts, Cluster, DB, User, Password, TLS or ClientName: set them on the client")
+	case len(c.Hosts) > 1 && !c.Cluster:
+		return errors.New("there are several hosts: add cluster=true (Config.Cluster), or for Sentinel set Config.Client")
+	case c.DB < 0:
+		return errors.New("the database number cannot be negative")
+	case c.Cluster && c.DB != 0:
+		return errors.New("a cluster has only database 0: remove the URL's path, or Config.DB")
 	case ring:
 		return errors.New("a Ring moves keys when a server is down, which would strand messages: use a Client or ClusterClient")
 	case c.Shards < 1 || c.Shards > maxShards:
@@ -175,10 +202,12 @@ func (c *Config) fillDefaults() error {
 
 // Stream subscribes to an existing stream instead of the topic's own, or in
 // Pub/Sub mode to another channel.
-func Stream(name string) driver.Option { return option(func(s *source) { s.Name = name }) }
+func Stream(name string) driver.Option { return option(func(s *source) { s.attached.Name = name }) }
 
 // BodyField names the field that holds the body in an existing stream's entries.
-func BodyField(name string) driver.Option { return option(func(s *source) { s.BodyField = name }) }
+func BodyField(name string) driver.Option {
+	return option(func(s *source) { s.attached.BodyField = name })
+}
 
 // ConsumerGroup names the consumer group in Redis, for a name that
 // Subscription.Group cannot spell.
@@ -190,12 +219,12 @@ func (option) System() string { return system }
 
 // source is where a subscription reads.
 type source struct {
-	Existing
-	group string
+	attached Topic
+	group    string
 }
 
-func (c *Config) existing(topic string) Existing {
-	e, ok := c.Existing[topic]
+func (c *Config) existing(topic string) Topic {
+	e, ok := c.Topics[topic]
 	if ok {
 		e.Name = cmp.Or(e.Name, topic)
 	}
@@ -203,7 +232,7 @@ func (c *Config) existing(topic string) Existing {
 }
 
 func (c *Config) source(spec driver.GroupSpec) (source, error) {
-	s := source{Existing: c.existing(spec.Topic), group: spec.Name}
+	s := source{attached: c.existing(spec.Topic), group: spec.Name}
 	for _, o := range spec.Options {
 		set, ok := o.(option)
 		if !ok {

@@ -22,7 +22,7 @@ func runConformance(t *testing.T, mode string) {
 	const lease = 3 * time.Second
 	server := servers.Shared(t, servers.Redis)
 	open := func(t *testing.T, url string) driver.Driver {
-		return must(redis.New(patiently(t), redis.Config{URL: withParams(url, "mode="+mode), Shards: 4, Lease: lease, MaxMessageBytes: 2 << 20}))(t)
+		return must(redis.New(patiently(t), configAt(withParams(url, "shards=4&max_message_bytes=2097152&lease="+lease.String()+"&mode="+mode))))(t)
 	}
 	conformance.Run(t, conformance.Harness{
 		Open: func(t *testing.T) driver.Driver { return open(t, server.URL) },
@@ -45,7 +45,7 @@ func TestIdempotencyStore(t *testing.T) {
 func TestIdempotencyStoreRecordsSuccessOnAFullServerAndAcrossARestart(t *testing.T) {
 	f := private(t, servers.Options{})
 	f.grant("+get", "+set", "+del")
-	store := redis.NewIdempotencyStore(f.connect(redis.Config{URL: "redis://ferry:" + secret + "@" + f.server.Addr}).Client())
+	store := redis.NewIdempotencyStore(f.connect(configAt("redis://ferry:" + secret + "@" + f.server.Addr)).Client())
 	for _, key := range []string{"succeeds", "fails"} {
 		must(store.Acquire(t.Context(), key, "first", time.Hour))(t)
 	}

@@ -65,10 +65,10 @@ func TestBadSettingsAreNamed(t *testing.T) {
 	defer client.Close()
 	defer ring.Close()
 	for word, cfg := range map[string]redis.Config{
-		"keep one": {URL: "redis://" + addr, Client: client},
-		"Ring":     {Client: ring},
-		"redis://": {URL: "nats://" + addr},
-		"negative": {Client: client, WaitReplicas: -1},
+		"on the client": {Hosts: []string{addr}, Client: client},
+		"Ring":          {Client: ring},
+		"database":      {Hosts: []string{addr}, DB: -1},
+		"negative":      {Client: client, WaitReplicas: -1},
 	} {
 		_, err := redis.New(t.Context(), cfg)
 		wantError(t, err, nil, word)
@@ -154,8 +154,8 @@ func TestTLSAndPasswords(t *testing.T) {
 	}
 	ca, cert := "tls_ca="+url.QueryEscape(s.CAFile), "tls_cert="+url.QueryEscape(s.CertFile)+"&tls_key="+url.QueryEscape(s.KeyFile)
 
-	f.roundTrip(f.connect(redis.Config{URL: at("rediss", s.Password, ca, cert)}))
-	f.connect(redis.Config{URL: at("redis", s.Password, ca, cert, "tls_server_name=localhost")})
+	f.roundTrip(f.connect(configAt(at("rediss", s.Password, ca, cert))))
+	f.connect(configAt(at("redis", s.Password, ca, cert, "tls_server_name=localhost")))
 	wantRefused(t, at("rediss", secret, ca, cert), driver.ErrRejected, "user and password")
 	wantRefused(t, "redis://"+s.Addr, driver.ErrRejected, "user and password")
 	wantRefused(t, "redis://"+s.User+"@"+s.Addr, driver.ErrRejected, "user and password")
@@ -176,7 +176,7 @@ func (f *fixture) grant(more ...string) {
 }
 
 func (f *fixture) pubSubRoundTrip(url string) {
-	bus, box := f.bus(redis.Config{URL: url, PubSub: true}, false), newMailbox()
+	bus, box := f.bus(configAt(withParams(url, "mode=pubsub")), false), newMailbox()
 	f.subscribe(bus, broker.Subscription{AtMostOnce: true}, box.handle)
 	defer f.run(bus)()
 	f.publish(bus, "", "hello")
@@ -191,7 +191,7 @@ func TestDocumentedPermissionsSuffice(t *testing.T) {
 	defer d.Close(patiently(t))
 	f.roundTrip(d)
 
-	legacy := redis.Config{URL: address, Existing: map[string]redis.Existing{f.topic: {Name: "legacy"}}}
+	legacy := f.attaching(address, redis.Topic{Name: "legacy"})
 	check(t, f.native.XGroupCreateMkStream(t.Context(), "legacy", "g", "0").Err())
 	check(t, f.native.Move(t.Context(), "legacy", 1).Err())
 	_, err := f.connect(legacy).Group(t.Context(), f.spec("g"))
@@ -230,7 +230,7 @@ func TestCluster(t *testing.T) {
 	})
 
 	address := "redis://ferry:" + secret + "@" + f.server.Addr + "," + other.server.Addr + "?cluster=true&shards=1"
-	d := f.connect(redis.Config{URL: address})
+	d := f.connect(configAt(address))
 	for _, f.topic = range []string{"a", "b"} { // These fall on different nodes.
 		f.roundTrip(d)
 	}
@@ -239,7 +239,7 @@ func TestCluster(t *testing.T) {
 	}
 	for _, key := range []string{"legacy", "app:{7}:events"} {
 		check(t, d.Client().XGroupCreateMkStream(t.Context(), key, "g", "0").Err())
-		f.roundTrip(f.connect(redis.Config{Client: d.Client(), Existing: map[string]redis.Existing{f.topic: {Name: key}}}))
+		f.roundTrip(f.connect(redis.Config{Client: d.Client(), Topics: map[string]redis.Topic{f.topic: {Name: key}}}))
 	}
 	f.pubSubRoundTrip(address)
 	for _, s := range []*servers.Server{f.server, other.server} {

@@ -34,24 +34,18 @@ type Driver struct {
 }
 
 // New connects, and fails at once if the server is unreachable or refuses the credentials.
-func New(ctx context.Context, cfg Config) (*Driver, error) { return connect(ctx, cfg, "") }
-
-func connect(ctx context.Context, cfg Config, source string) (*Driver, error) {
-	opts, err := cfg.readURL(source)
-	if err == nil {
-		err = cfg.fillDefaults()
-	}
-	if err != nil {
+func New(ctx context.Context, cfg Config) (*Driver, error) {
+	if err := cfg.fillDefaults(); err != nil {
 		return nil, fmt.Errorf("redis: %w", err)
 	}
 	d := &Driver{link: link{client: cfg.Client}, cfg: cfg}
 	doing := "connect"
 	if d.client == nil {
-		d.client, doing = goredis.NewUniversalClient(opts), "connect to "+strings.Join(opts.Addrs, ",")
+		d.client, doing = goredis.NewUniversalClient(cfg.clientOptions()), "connect to "+strings.Join(cfg.Hosts, ",")
 	}
 	if _, err := d.run(ctx, reachableScript, []string{probeKey}); err != nil {
 		_ = d.Close(ctx) // The first failure is the one to report.
-		return nil, explainConnect(doing, err, opts.Password)
+		return nil, explainConnect(doing, err, cfg.Password)
 	}
 	if err := d.inspect(ctx); err != nil {
 		_ = d.Close(ctx) // As above.
@@ -147,7 +141,7 @@ func (d *Driver) Private(ctx context.Context, spec driver.GroupSpec) (driver.Sen
 		return nil, driver.Errorf(driver.ErrUnsupported, "redis: a Pub/Sub group has no way in of its own: remove mode=pubsub to use streams")
 	}
 	open := func(ctx context.Context) (*topic, error) {
-		t, err := d.openTopic(ctx, driver.TopicSpec{Name: spec.Topic}, src.Existing)
+		t, err := d.openTopic(ctx, driver.TopicSpec{Name: spec.Topic}, src.attached)
 		if err != nil {
 			return nil, err
 		}

@@ -62,7 +62,7 @@ func TestNamesNeverShareAKey(t *testing.T) {
 	names := []string{"a", "a.b", "a:group:b", "b", "{a}", "a}", "a}:stream:a", "a%7D", "a b", "a+b"}
 	seen := map[string]bool{}
 	for _, name := range names {
-		for _, topic := range []*topic{ownTopic(name, 2), existingTopic(name, Existing{Name: name})} {
+		for _, topic := range []*topic{ownTopic(name, 2), existingTopic(name, Topic{Name: name})} {
 			keys := []string{topic.streams[0].delayed}
 			for _, group := range names {
 				keys = append(keys, topic.groupKey(group, "leases"), topic.private(group).streams[0].key)

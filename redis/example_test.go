@@ -37,8 +37,8 @@ func ExampleNew() {
 	client := goredis.NewFailoverClient(&goredis.FailoverOptions{MasterName: "main", SentinelAddrs: []string{"localhost:26379"}})
 	defer client.Close()
 	d, err := redis.New(ctx, redis.Config{
-		Client:   client,
-		Existing: map[string]redis.Existing{"orders": {Name: "shop:orders", BodyField: "payload"}},
+		Client: client,
+		Topics: map[string]redis.Topic{"orders": {Name: "shop:orders", BodyField: "payload"}},
 	})
 	if err != nil {
 		log.Print(err)

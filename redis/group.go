@@ -28,7 +28,7 @@ func (g *group) makesPrivate() bool { return g.spec.Create && !g.spec.Inspect }
 
 // ensure checks or creates the topic and the group.
 func (g *group) ensure(ctx context.Context) (*topic, error) {
-	t, err := g.d.openTopic(ctx, driver.TopicSpec{Name: g.spec.Topic, Create: g.spec.Create, DeadLetters: g.spec.Inspect}, g.Existing)
+	t, err := g.d.openTopic(ctx, driver.TopicSpec{Name: g.spec.Topic, Create: g.spec.Create, DeadLetters: g.spec.Inspect}, g.attached)
 	if err != nil {
 		return nil, err
 	}

@@ -134,6 +134,22 @@ func (f *fixture) logger() *slog.Logger { return slog.New(slog.NewTextHandler(&f
 
 func (f *fixture) url(params string) string { return withParams(f.server.URL, params) }
 
+// configAt is the Config that a URL stands for.
+func configAt(url string) redis.Config {
+	cfg, err := redis.ParseURL(url)
+	if err != nil {
+		panic(err)
+	}
+	return cfg
+}
+
+// attaching is configAt with the fixture's topic mapped to someone else's stream or channel.
+func (f *fixture) attaching(url string, to redis.Topic) redis.Config {
+	cfg := configAt(url)
+	cfg.Topics = map[string]redis.Topic{f.topic: to}
+	return cfg
+}
+
 func withParams(url, params string) string {
 	if strings.Contains(url, "?") {
 		return url + "&" + params
@@ -147,7 +163,7 @@ func (f *fixture) proxied(params string) (string, *proxy.Proxy) {
 }
 
 func (f *fixture) open(params string) *redis.Driver {
-	return f.connect(redis.Config{URL: f.url(params)})
+	return f.connect(configAt(f.url(params)))
 }
 
 func (f *fixture) connect(cfg redis.Config) *redis.Driver {

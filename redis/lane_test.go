@@ -15,7 +15,6 @@ import (
 
 	"github.com/ferry/ferry/broker"
 	"github.com/ferry/ferry/broker/driver"
-	"github.com/ferry/ferry/redis"
 )
 
 func inBothModes(t *testing.T, test func(t *testing.T, f *fixture, spec driver.GroupSpec)) {
@@ -84,7 +83,7 @@ func TestReadDelayedByAPartitionSwallowsNothing(t *testing.T) {
 	d := f.open("shards=1&lease=1h")
 	s := f.sender(d)
 	url, p := f.proxied("lease=3s")
-	zombie := f.join(f.connect(redis.Config{URL: url}), f.spec("g")).lane("/0")
+	zombie := f.join(f.connect(configAt(url)), f.spec("g")).lane("/0")
 
 	p.Blackhole(true)
 	swallowed := make(chan int)
@@ -92,7 +91,7 @@ func TestReadDelayedByAPartitionSwallowsNothing(t *testing.T) {
 		n, _ := zombie.Fetch(patiently(t), make([]driver.Delivery, 1), 1<<20)
 		swallowed <- n
 	}()
-	owner := f.join(f.connect(redis.Config{URL: f.url("lease=3s")}), f.spec("g")).lane("/0")
+	owner := f.join(f.connect(configAt(f.url("lease=3s"))), f.spec("g")).lane("/0")
 	f.send(s, "1", "2")
 	p.Blackhole(false)
 	if n := <-swallowed; n > 0 {

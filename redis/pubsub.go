@@ -70,7 +70,7 @@ type channelSender struct {
 	channel, headers, doing string
 }
 
-func newChannelSender(d *Driver, topic string, e Existing) *channelSender {
+func newChannelSender(d *Driver, topic string, e Topic) *channelSender {
 	channel := cmp.Or(e.Name, topic)
 	return &channelSender{d: d, channel: channel, headers: headersChannel(channel), doing: fmt.Sprintf("publish to %q", topic)}
 }
@@ -113,10 +113,10 @@ func newChannelGroup(ctx context.Context, d *Driver, spec driver.GroupSpec, src 
 		return nil, driver.Errorf(driver.ErrUnsupported, "redis: Pub/Sub keeps nothing: set AtMostOnce, or remove mode=pubsub to use streams")
 	case !spec.Start.Time.IsZero():
 		return nil, driver.Errorf(driver.ErrUnsupported, "redis: Pub/Sub has no history to start in: remove Start, or mode=pubsub")
-	case src.BodyField != "":
+	case src.attached.BodyField != "":
 		return nil, driver.Errorf(driver.ErrUnsupported, "redis: a Pub/Sub message has no fields: remove BodyField")
 	}
-	g := &channelGroup{d: d, spec: spec, channel: cmp.Or(src.Name, spec.Topic)}
+	g := &channelGroup{d: d, spec: spec, channel: cmp.Or(src.attached.Name, spec.Topic)}
 	names := channelNames(g.channel)
 	g.leases = &leases{d: d, key: names.groupKey(src.group, "leases"), bell: names.groupKey(src.group, "bell"), shards: 1}
 	var err error

@@ -46,7 +46,7 @@ func TestPubSubGivesEachGroupEachMessageOnceAndFailsOver(t *testing.T) {
 func TestPubSubMeetsNativeClients(t *testing.T) {
 	f := shared(t)
 	channel := "news:" + f.topic
-	bus := f.bus(redis.Config{URL: f.server.URL, PubSub: true, Existing: map[string]redis.Existing{f.topic: {Name: channel}}}, false)
+	bus := f.bus(f.attaching(withParams(f.server.URL, "mode=pubsub"), redis.Topic{Name: channel}), false)
 	box := newMailbox()
 	f.subscribe(bus, broker.Subscription{AtMostOnce: true}, box.handle)
 	f.subscribe(bus, broker.Subscription{Group: "elsewhere", AtMostOnce: true, Options: []driver.Option{redis.Stream(f.topic)}}, box.handle)
@@ -73,7 +73,7 @@ func TestPubSubMeetsNativeClients(t *testing.T) {
 func TestPubSubResubscribesAndSaysWhatItMayHaveMissed(t *testing.T) {
 	f := shared(t)
 	url, p := f.proxied("mode=pubsub&lease=10s")
-	bus, box := f.bus(redis.Config{URL: url}, false), newMailbox()
+	bus, box := f.bus(configAt(url), false), newMailbox()
 	f.subscribe(bus, broker.Subscription{AtMostOnce: true}, box.handle)
 	f.run(bus)
 	p.Cut()

@@ -6,12 +6,11 @@ import (
 
 	"github.com/ferry/ferry/broker"
 	"github.com/ferry/ferry/broker/driver"
-	"github.com/ferry/ferry/redis"
 )
 
 func TestAMailboxKeepsNilFromEmptyAndSkipsNonsense(t *testing.T) {
 	f := shared(t)
-	d, got, ready := f.connect(redis.Config{URL: f.server.URL}), make(chan driver.Delivery, 8), make(chan struct{})
+	d, got, ready := f.connect(configAt(f.server.URL)), make(chan driver.Delivery, 8), make(chan struct{})
 	ctx, stop := context.WithCancel(patiently(t))
 	ended := make(chan error, 1)
 	spec := driver.TopicSpec{Name: f.topic}

@@ -160,7 +160,7 @@ func TestLostConfirmationIsUnknownAndNeverResent(t *testing.T) {
 func TestSendThatNeverLeftIsUnavailable(t *testing.T) {
 	f := shared(t)
 	url, p := f.proxied("shards=1")
-	s := f.existingSender(f.connect(redis.Config{URL: url}))
+	s := f.existingSender(f.connect(configAt(url)))
 	p.Refuse(true)
 	p.Cut()
 	_ = f.trySend(s, "0") // This may be written to the connection that was cut.
@@ -232,7 +232,7 @@ func TestConfirmationWaitsForReplicas(t *testing.T) {
 	eventually(t, "a publish is confirmed", func() bool { return f.trySend(s, "1") == nil })
 	wantEqual(t, "the replica's length", []int64{replica.native.XLen(t.Context(), f.stream()).Val()}, f.length())
 
-	_, err := redis.New(t.Context(), redis.Config{URL: replica.server.URL})
+	_, err := redis.New(t.Context(), configAt(replica.server.URL))
 	wantError(t, err, driver.ErrUnavailable, "primary")
 }
 

@@ -46,7 +46,7 @@ func ownTopic(name string, shards int) *topic {
 	return t
 }
 
-func existingTopic(name string, e Existing) *topic {
+func existingTopic(name string, e Topic) *topic {
 	base := keyPrefix + "{" + hashTag(e.Name) + "}:stream:" + url.QueryEscape(e.Name)
 	return &topic{
 		name: name, base: base, bodyField: cmp.Or(e.BodyField, defaultBodyField),
@@ -92,7 +92,7 @@ func pairedKeys(streams []stream) []string {
 
 // openTopic finds a topic: the existing stream asked for, else one that Ferry
 // made, else a stream of the same name, else a new one if the spec allows.
-func (d *Driver) openTopic(ctx context.Context, spec driver.TopicSpec, e Existing) (*topic, error) {
+func (d *Driver) openTopic(ctx context.Context, spec driver.TopicSpec, e Topic) (*topic, error) {
 	if e.Name != "" || e.BodyField != "" {
 		return d.attach(ctx, spec.Name, e)
 	}
@@ -121,7 +121,7 @@ func (d *Driver) openTopic(ctx context.Context, spec driver.TopicSpec, e Existin
 		}
 	}
 	return nil, driver.Errorf(driver.ErrNotFound,
-		"redis: topic %q does not exist: set Provision, create a stream of that name, or name one in Config.Existing", spec.Name)
+		"redis: topic %q does not exist: set Provision, create a stream of that name, or name one in Config.Topics", spec.Name)
 }
 
 // storedTopic reads a topic's settings, and returns nil if it has none.
@@ -146,8 +146,11 @@ func (d *Driver) storedTopic(ctx context.Context, name string) (*topic, error) {
 
 func (d *Driver) provision(ctx context.Context, t *topic, deadLetters bool) error {
 	retention, maxLength := d.cfg.Retention.Milliseconds(), int64(d.cfg.MaxLength)
+	if deadLetters || d.cfg.Retention == driver.Forever {
+		retention = 0
+	}
 	if deadLetters {
-		retention, maxLength = 0, maxLength*int64(d.cfg.Shards)
+		maxLength *= int64(d.cfg.Shards)
 	}
 	_, err := d.run(ctx, provisionScript, append([]string{t.settings}, streamKeys(t.streams)...),
 		"shards", len(t.streams), "hash", shard.Hash, "retention_ms", retention, "max_length", maxLength)
@@ -157,7 +160,7 @@ func (d *Driver) provision(ctx context.Context, t *topic, deadLetters bool) erro
 	return nil
 }
 
-func (d *Driver) attach(ctx context.Context, name string, e Existing) (*topic, error) {
+func (d *Driver) attach(ctx context.Context, name string, e Topic) (*topic, error) {
 	e.Name = cmp.Or(e.Name, name)
 	kind, err := await(ctx, &d.link, func(ctx context.Context) (string, error) { return d.client.Type(ctx, e.Name).Result() })
 	switch {

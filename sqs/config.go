@@ -11,7 +11,6 @@ import (
 	"net/url"
 	"regexp"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
@@ -118,11 +117,8 @@ func parseURL(rawURL string) (Config, error) {
 	cfg := Config{
 		Region: u.Hosts[0], Profile: u.String("profile", ""), Endpoint: u.String("endpoint", ""), TLS: u.TLS(false),
 		Account: u.String("account", ""), Bare: u.Bool("bare", false), Standard: u.Bool("standard", false),
-		Lease: u.Duration("lease", 0), Wait: u.Duration("wait", 0), Retention: u.Duration("retention", 0),
-		MaxReceives: u.Int("max_receives", 0),
-	}
-	if names := u.String("attributes", ""); names != "" {
-		cfg.Attributes = strings.Split(names, ",")
+		Lease: u.Duration("lease", 0), Wait: u.Duration("wait", 0), Retention: u.Retention(),
+		MaxReceives: u.Int("max_receives", 0), Attributes: u.List("attributes"),
 	}
 	if (u.User == "") != (u.Password == "") {
 		return Config{}, errors.New("the broker URL has half an access key: write sqs://key-id:secret@region, or neither for the AWS credential chain")
@@ -163,7 +159,7 @@ func (c Config) validate() error {
 	case !wholeSeconds(c.Wait, time.Second, maxWait):
 		return errors.New("wait must be whole seconds, from 1s to 20s")
 	case !wholeSeconds(c.Retention, minRetention, maxRetention):
-		return errors.New("retention must be whole seconds, from 1m to 336h (14 days)")
+		return errors.New("retention must be whole seconds, from 1m to 336h: SQS keeps nothing longer than 14 days")
 	case c.MaxReceives < 1 || c.MaxReceives > maxReceiveCount:
 		return errors.New("max_receives must be from 1 to 1000")
 	case len(c.Attributes) > wire.MaxPinned || slices.ContainsFunc(c.Attributes, badAttributeName):

@@ -43,7 +43,7 @@ func (r route) openKafka(ctx context.Context, log *slog.Logger) (driver.Driver, 
 		return (&net.Dialer{Timeout: 10 * time.Second}).DialContext(ctx, network, r.KafkaProxies[advertised])
 	}
 	d, err := kafka.New(ctx, kafka.Config{
-		Brokers: slices.Sorted(maps.Keys(r.KafkaProxies)), Lease: r.Lease, Logger: log, Options: []kgo.Opt{kgo.Dialer(dial)},
+		Hosts: slices.Sorted(maps.Keys(r.KafkaProxies)), Lease: r.Lease, Logger: log, Options: []kgo.Opt{kgo.Dialer(dial)},
 	})
 	if err != nil {
 		return nil, err

@@ -12,6 +12,8 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/ferry/ferry/broker/driver"
 )
 
 const maxLength = 16 << 10
@@ -156,6 +158,22 @@ func (u *URL) Duration(name string, fallback time.Duration) time.Duration {
 		d, err := time.ParseDuration(s)
 		return d, err == nil && d >= 0
 	})
+}
+
+// Retention returns the parameter retention, a duration or "forever", or 0 if it is absent.
+func (u *URL) Retention() time.Duration {
+	return parsed(u, "retention", 0, "a duration such as 72h, or forever", func(s string) (time.Duration, bool) {
+		if strings.EqualFold(s, "forever") {
+			return driver.Forever, true
+		}
+		d, err := time.ParseDuration(s)
+		return d, err == nil && d >= 0
+	})
+}
+
+// List returns a parameter's items, which commas join.
+func (u *URL) List(name string) []string {
+	return strings.FieldsFunc(u.String(name, ""), func(r rune) bool { return r == ',' || r == ' ' })
 }
 
 // Choice returns a parameter that is one of the lower-case choices, or "" if it is absent.

@@ -1,0 +1,4 @@
+package redis
+
+// ParseURL lets tests add to a URL what only a Config can say.
+var ParseURL = parseURL
