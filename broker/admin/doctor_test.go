@@ -114,7 +114,7 @@ func TestTheNoteOfAKafkaGroupWithItsOwnIDIsNotListed(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, targetNamed("kafka"))
 	r.apply(r.topology())
-	r.writeNote(kafka.GroupID(r.topic + "-legacy"))
+	r.writeNote(kafka.ConsumerGroup(r.topic + "-legacy"))
 	topics, err := r.c.Topics(r.ctx)
 	r.must(err)
 	r.equal("the groups", topics[slices.IndexFunc(topics, func(t admin.TopicInfo) bool { return t.Name == r.topic })].Groups, []string{r.topic + "-legacy"})
