@@ -10,7 +10,7 @@ import "context"
 // last writer wins. After an error the engine goes on unprotected, and says so.
 // A text that nobody has written for an hour may be dropped.
 type Notebook interface {
-	// NoteSize is the longest text, in bytes: at least 200.
+	// NoteSize is the longest text, in bytes: at least 128.
 	NoteSize() int
 	// ReadNote returns what was last written, by any member, or "".
 	ReadNote(ctx context.Context) (string, error)

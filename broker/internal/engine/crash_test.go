@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/broker/internal/verdict"
 	"github.com/ferry/ferry/broker/internal/wire"
 )
 
@@ -54,7 +55,7 @@ func (p *process) reach(do func()) error {
 	return nil
 }
 
-func (*process) NoteSize() int { return 200 }
+func (*process) NoteSize() int { return 128 }
 
 func (p *process) ReadNote(context.Context) (text string, err error) {
 	err = p.reach(func() { text = p.note })
@@ -166,6 +167,54 @@ func TestNeighboursThatBothKillAreBothFound(t *testing.T) {
 	})
 }
 
+func TestAMessageThatKillsOnlyAtItsSecondAttemptIsFound(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		w := newWorld(10)
+		for deaths := 0; w.left() > 0; deaths++ {
+			if deaths > 8 {
+				t.Fatalf("still dying, with %d left", w.left())
+			}
+			var attempts atomic.Int64
+			w.live(time.Hour, nil, func(n int64) (bool, error) {
+				if n != 0 {
+					return false, nil
+				}
+				return attempts.Add(1) == 2, errBoom
+			})
+		}
+		if want := "0 3 the process died 3 times while handling this message alone"; !slices.Equal(w.letters, []string{want}) {
+			t.Errorf("the dead letters are %q", w.letters)
+		}
+	})
+}
+
+// A member that read the note during an attempt may write it back after that attempt has ended.
+func TestCrossingWritesConvictNobody(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		w, attempts := newWorld(1), 0
+		for range suspectAfter {
+			w.live(time.Hour, nil, poisoned(1, time.Millisecond, 0))
+		}
+		w.live(time.Hour, nil, func(int64) (bool, error) {
+			w.mu.Lock()
+			defer w.mu.Unlock()
+			read := w.note
+			time.AfterFunc(100*time.Millisecond, func() {
+				w.mu.Lock()
+				defer w.mu.Unlock()
+				w.note = read
+			})
+			if attempts++; attempts < 10 {
+				return false, verdict.Wrap(errBoom, verdict.Verdict{Kind: verdict.Defer, Delay: time.Second})
+			}
+			return false, nil
+		})
+		if !w.isolated || len(w.letters) != 0 || w.left() != 0 {
+			t.Errorf("isolated: %v; the dead letters are %q, and %d are left", w.isolated, w.letters, w.left())
+		}
+	})
+}
+
 func TestASuspectWaitsUntilItIsAlone(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		p := &process{script: newScript(), world: &world{}}
@@ -259,7 +308,7 @@ func FuzzANoteFitsAndKeepsItsCrashes(f *testing.F) {
 	f.Add("v1.AAAAAAAh"+strings.Repeat("BBBBBBAQ", 40), uint8(0))
 	f.Add("v2.x", uint8(9))
 	f.Fuzz(func(t *testing.T, text string, spare uint8) {
-		n, size := parseNote(text), 200+int(spare)
+		n, size := parseNote(text), 128+int(spare)
 		written := n.text(size)
 		again := parseNote(written)
 		if len(written) > size || len(again) != min(len(n), (size-len(noteVersion))/markText) || (len(again) == len(n) && !slices.Equal(again, n)) {
