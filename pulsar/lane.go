@@ -34,6 +34,7 @@ type lane struct {
 
 	mu      sync.Mutex
 	lastSeq int64
+	newest  entry // of those fetched
 	held    map[int64]native.MessageID
 	// unacked counts, for each batch, the messages that were received and not acknowledged.
 	unacked map[entry]int
@@ -50,6 +51,10 @@ type entry struct{ ledger, id int64 }
 var noEntry = entry{-1, -1}
 
 func entryOf(id native.MessageID) entry { return entry{id.LedgerID(), id.EntryID()} }
+
+func (e entry) before(other entry) bool {
+	return e.ledger < other.ledger || (e.ledger == other.ledger && e.id < other.id)
+}
 
 func (m *member) attach(ctx context.Context, f *feed, name string, partition int) (*lane, error) {
 	g := m.g
@@ -123,6 +128,12 @@ func (l *lane) hand(messages []native.Message, dst []driver.Delivery) {
 	for i, m := range messages {
 		l.lastSeq++
 		l.held[l.lastSeq], dst[i].Receipt.Seq = m.ID(), l.lastSeq
+		// The broker does not count what it takes back from a dead member, but sends it out of turn.
+		if at := entryOf(m.ID()); at.before(l.newest) {
+			dst[i].Repeated = true
+		} else {
+			l.newest = at
+		}
 	}
 	clear(messages)
 }

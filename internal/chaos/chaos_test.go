@@ -15,6 +15,7 @@ import (
 
 func TestMain(m *testing.M) {
 	Work()
+	beMortal()
 	os.Exit(m.Run())
 }
 

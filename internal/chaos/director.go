@@ -291,6 +291,7 @@ func (d *director) bury(at *slot) error {
 		d.result.Closes++
 	case p.told.Leave && p.cmd.ProcessState.ExitCode() == exitLeaked:
 		d.result.Closes++
+		d.result.Leaks++
 		d.result.fail("%[1]s leaked goroutines; %[1]s.log lists them", p.name)
 	default:
 		return fmt.Errorf("%[1]s ended by itself (%[2]v); see %[1]s.log", p.name, p.outcome)

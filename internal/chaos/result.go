@@ -18,6 +18,8 @@ type Result struct {
 	Outcomes        []Outcome
 	// Closes counts the processes that closed their bus and then checked their goroutines.
 	Closes int
+	// Leaks counts those of them that had some left.
+	Leaks int
 	// DeadLetters counts those read back from their topic, and Effects the rows that handlers committed.
 	DeadLetters, Effects int
 	// Failures lists what went wrong besides the History's problems.
@@ -56,14 +58,17 @@ func (r *Result) fail(format string, args ...any) {
 // Passed reports whether every guarantee held.
 func (r *Result) Passed() bool { return len(r.Failures)+len(r.History.Problems) == 0 }
 
+func (r *Result) verdict() string {
+	if r.Passed() {
+		return "passed"
+	}
+	return "FAILED"
+}
+
 // String gives the verdict and the figures.
 func (r *Result) String() string {
 	var b strings.Builder
-	verdict := "FAILED"
-	if r.Passed() {
-		verdict = "passed"
-	}
-	fmt.Fprintf(&b, "%s %s in %v, with seed %d on %s\n%v\n", r.Target, verdict, r.Took.Round(time.Second), r.Seed, r.Servers, r.History)
+	fmt.Fprintf(&b, "%s %s in %v, with seed %d on %s\n%v\n", r.Target, r.verdict(), r.Took.Round(time.Second), r.Seed, r.Servers, r.History)
 	for _, failure := range r.Failures {
 		b.WriteString("failure: " + failure + "\n")
 	}
@@ -96,4 +101,25 @@ func (r *Result) spread(figure func(Outcome) int) string {
 	}
 	slices.Sort(all)
 	return fmt.Sprintf("%d, %d, %d", all[0], all[len(all)/2], all[len(all)-1])
+}
+
+// Table gives results as Markdown, for docs/guarantees.md.
+func Table(results []*Result) string {
+	var b strings.Builder
+	b.WriteString("| Target | Servers | Confirmed | Unknown | Faults | Lost | Out of order | Duplicates | Leaks in closes | Time | Verdict |\n")
+	b.WriteString("|---|---|--:|--:|--:|--:|--:|--:|--:|--:|---|\n")
+	for _, r := range results {
+		h := r.History
+		fmt.Fprintf(&b, "| `%s` | %s | %s | %s | %d | %s | %s | %s | %d in %d | %.0f min | %s |\n",
+			r.Target, r.Servers, thousands(h.Confirmed), thousands(h.Unknown), len(r.Outcomes), thousands(h.Problems[history.Loss]),
+			thousands(h.Problems[history.Disorder]), thousands(h.Duplicates), r.Leaks, r.Closes, r.Took.Minutes(), r.verdict())
+	}
+	return b.String()
+}
+
+func thousands(n int) string {
+	if n < 1000 {
+		return fmt.Sprint(n)
+	}
+	return fmt.Sprintf("%s,%03d", thousands(n/1000), n%1000)
 }

@@ -123,10 +123,10 @@ func (l *lane) unmark(ctx context.Context, by time.Time) {
 	l.locked(func() { marked, convicted = l.watch.marked, l.watch.convicted })
 	notes := l.s.consumer.notes
 	for _, id := range marked {
-		notes.owe(id, false)
+		notes.owe(id, MaxCrashes)
 	}
 	for _, id := range convicted {
-		notes.owe(id, true)
+		notes.owe(id, 0)
 	}
 	if len(marked)+len(convicted) > 0 && l.tenure.Err() == nil {
 		ctx, cancel := context.WithTimeout(ctx, min(2*time.Second, time.Until(by)/4))
@@ -160,7 +160,7 @@ func (s *scheduler) beginVigil(suspects int) {
 }
 
 // try runs a message alone in the process, and counts against it unless the attempt ends.
-func (s *scheduler) try(it *item, m *Message) outcome {
+func (s *scheduler) try(it *item, m *Message) (next outcome) {
 	l, notes := it.lane, s.consumer.notes
 	patience := time.NewTimer(min(time.Second, s.cfg.Spec.Drain/4)) // so that a drain need not wait for the dock
 	defer patience.Stop()
@@ -170,18 +170,32 @@ func (s *scheduler) try(it *item, m *Message) outcome {
 	case <-patience.C:
 		return outcome{skipped: true, first: true}
 	}
-	id, crashes := identify(m), new(int)
-	noted := notes.edit(l.ctx, func(n *note) {
+	// Nothing has died with it since its last attempt here, whatever a crossing write has put back.
+	id, crashes, tried := identify(m), 0, it.trouble != nil && it.trouble.tried
+	if tried {
+		crashes = it.trouble.crashes
+	}
+	found := new(crashes) // an edit that fails may still be running
+	if notes.edit(l.ctx, func(n *note) {
 		mark := n.get(id)
-		*crashes = mark.crashes
-		mark.crashes = min(mark.crashes+1, s.cfg.MaxCrashes)
+		if !tried {
+			*found = mark.crashes
+		}
+		mark.crashes = min(*found+1, s.cfg.MaxCrashes)
 		n.set(mark)
-	})
-	if noted && *crashes >= s.cfg.MaxCrashes {
-		return s.convict(it, m, id, *crashes)
+	}) {
+		crashes = *found
+	}
+	if crashes >= s.cfg.MaxCrashes {
+		return s.convict(it, m, id, crashes)
 	}
 	defer func() {
-		notes.owe(id, true)
+		if next.finished || next.pause || next.handOff != nil {
+			crashes = 0
+		} else if t := it.trouble; t != nil { // its next attempt may be the one that kills
+			t.crashes, t.tried = crashes, true
+		}
+		notes.owe(id, crashes)
 		notes.settle(l.ctx)
 	}()
 	if l.locked(func() { s.vigil.owed-- }); l.tenure.Err() != nil {
@@ -196,7 +210,7 @@ func (s *scheduler) try(it *item, m *Message) outcome {
 func (s *scheduler) convict(it *item, m *Message, id fingerprint, crashes int) outcome {
 	s.troubled(it, m).attempts += crashes - 1
 	if w := &it.lane.watch; s.cfg.Exhausted == Pause { // Resume runs it again
-		s.consumer.notes.owe(id, true)
+		s.consumer.notes.owe(id, 0)
 	} else {
 		it.lane.locked(func() {
 			w.convicted = slices.Concat(w.convicted[max(len(w.convicted)+1-maxMarked, 0):], []fingerprint{id})

@@ -33,6 +33,9 @@ type trouble struct {
 	paused     bool
 	inPlace    bool // the broker would not take it, so it waits here
 	batchLimit int  // if positive, since a larger batch with it failed
+	// crashes is what the group's note held against it before it first ran alone here, if tried.
+	crashes int
+	tried   bool
 
 	// For Status, and guarded by the scheduler's lock.
 	failure  *failure

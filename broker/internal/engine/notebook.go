@@ -25,8 +25,8 @@ type notebook struct {
 
 	mu      sync.Mutex
 	pending []*edit
-	// owed has the marks to take back with the next write; true takes their crashes too.
-	owed   map[fingerprint]bool
+	// owed has the marks to take back with the next write; each keeps at most that many crashes.
+	owed   map[fingerprint]int
 	warned bool
 }
 
@@ -44,15 +44,17 @@ func newNotebook(cfg *Config) *notebook {
 	if !ok || cfg.MaxCrashes == 0 || cfg.Spec.AtMostOnce {
 		return nil
 	}
-	return &notebook{store: store, log: cfg.Spec.Logger, turn: make(chan struct{}, 1), owed: map[fingerprint]bool{}}
+	return &notebook{store: store, log: cfg.Spec.Logger, turn: make(chan struct{}, 1), owed: map[fingerprint]int{}}
 }
 
-// owe takes a mark back with the next edit that succeeds.
-func (b *notebook) owe(id fingerprint, crashes bool) {
+// owe takes a mark back with the next edit that succeeds, but for some of its crashes.
+func (b *notebook) owe(id fingerprint, keep int) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if len(b.owed) < maxOwed {
-		b.owed[id] = b.owed[id] || crashes
+	if before, ok := b.owed[id]; ok {
+		b.owed[id] = min(before, keep)
+	} else if len(b.owed) < maxOwed {
+		b.owed[id] = keep
 	}
 }
 
@@ -98,9 +100,9 @@ func (b *notebook) flush(ctx context.Context, own *edit) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if err == nil {
-		maps.DeleteFunc(b.owed, func(id fingerprint, crashes bool) bool {
+		maps.DeleteFunc(b.owed, func(id fingerprint, keep int) bool {
 			paid, ok := owed[id]
-			return ok && paid == crashes
+			return ok && paid == keep
 		})
 	}
 	for _, e := range edits {
@@ -112,14 +114,12 @@ func (b *notebook) flush(ctx context.Context, own *edit) {
 	}
 }
 
-func (b *notebook) rewrite(ctx context.Context, text string, owed map[fingerprint]bool, edits []*edit) error {
+func (b *notebook) rewrite(ctx context.Context, text string, owed map[fingerprint]int, edits []*edit) error {
 	n := parseNote(text)
 	before := slices.Clone(n)
 	for i, m := range n {
-		if crashes, ok := owed[m.id]; ok {
-			if n[i].holders = 0; crashes {
-				n[i].crashes = 0
-			}
+		if keep, ok := owed[m.id]; ok {
+			n[i].holders, n[i].crashes = 0, min(m.crashes, keep)
 		}
 	}
 	n = slices.DeleteFunc(n, func(m mark) bool { return m == mark{id: m.id} })

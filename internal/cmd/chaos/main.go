@@ -9,7 +9,9 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
+	"slices"
 	"strings"
+	"sync"
 	"syscall"
 
 	"github.com/ferry/ferry/internal/chaos"
@@ -23,7 +25,8 @@ import (
 func main() {
 	chaos.Work()
 	cfg := chaos.Config{Progress: os.Stderr}
-	targets := flag.String("targets", strings.Join(chaos.Targets(), ","), "what to run, one after another")
+	targets := flag.String("targets", strings.Join(chaos.Targets(), ","), "what to run")
+	parallel := flag.Int("parallel", len(chaos.Targets()), "how many targets to run at once; each takes up to 3 GB")
 	keep := flag.Bool("keep", false, "keep the history and logs of a run that passes, as those of a failed one are")
 	flag.Uint64Var(&cfg.Seed, "seed", 1, "picks the faults, their victims and their lengths")
 	flag.IntVar(&cfg.Messages, "messages", 0, "the least number to have confirmed (default 500000, or 20000 on sqs)")
@@ -40,38 +43,63 @@ func main() {
 		return nil
 	})
 	if flag.Parse(); flag.NArg() > 0 {
-		fmt.Fprintln(os.Stderr, "chaos takes only flags: name brokers with -targets")
-		os.Exit(2)
+		usage("it takes only flags: name brokers with -targets")
+	}
+
+	names := strings.Split(*targets, ",")
+	for _, name := range names { // before the others have run for minutes
+		if !slices.Contains(chaos.Targets(), name) {
+			usage("there is no target %q: use some of %s", name, strings.Join(chaos.Targets(), ", "))
+		}
+	}
+	if *parallel < 1 {
+		usage("-parallel must be at least 1")
 	}
 
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
-	var failed error
-	for cfg.Target = range strings.SplitSeq(*targets, ",") {
-		if ctx.Err() == nil {
-			failed = errors.Join(failed, run(ctx, cfg, *keep))
+	results, errs := make([]*chaos.Result, len(names)), make([]error, len(names))
+	var runs sync.WaitGroup
+	turns := make(chan struct{}, *parallel)
+	for i, name := range names {
+		if turns <- struct{}{}; ctx.Err() != nil {
+			errs[i] = fmt.Errorf("%s did not run: %w", name, context.Cause(ctx))
+			break
 		}
+		cfg := cfg
+		cfg.Target = name
+		runs.Go(func() {
+			defer func() { <-turns }()
+			results[i], errs[i] = run(ctx, cfg, *keep)
+		})
 	}
-	if stop(); failed != nil {
-		fmt.Fprintln(os.Stderr, failed)
+	runs.Wait()
+	stop()
+	fmt.Print(chaos.Table(slices.DeleteFunc(results, func(r *chaos.Result) bool { return r == nil })))
+	if err := errors.Join(errs...); err != nil {
+		fmt.Fprintln(os.Stderr, err)
 		os.Exit(1)
 	}
 }
 
-func run(ctx context.Context, cfg chaos.Config, keep bool) (err error) {
-	if cfg.Dir, err = os.MkdirTemp("", "ferry-chaos-"); err != nil {
-		return err
+func usage(format string, args ...any) {
+	fmt.Fprintf(os.Stderr, "chaos: "+format+"\n", args...)
+	os.Exit(2)
+}
+
+func run(ctx context.Context, cfg chaos.Config, keep bool) (result *chaos.Result, err error) {
+	if cfg.Dir, err = os.MkdirTemp("", "ferry-chaos-"+cfg.Target+"-"); err != nil {
+		return nil, err
 	}
-	result, err := chaos.Run(ctx, cfg)
-	if err != nil {
-		return errors.Join(err, os.RemoveAll(cfg.Dir))
+	if result, err = chaos.Run(ctx, cfg); err != nil {
+		return nil, errors.Join(fmt.Errorf("%s did not begin: %w", cfg.Target, err), os.RemoveAll(cfg.Dir))
 	}
-	fmt.Println(result)
-	switch {
-	case !result.Passed():
-		return fmt.Errorf("%s failed; its history and logs are in %s", cfg.Target, cfg.Dir)
-	case keep:
-		fmt.Println("its history and logs are in", cfg.Dir)
-		return nil
+	if result.Passed() && !keep {
+		fmt.Println(result)
+		return result, os.RemoveAll(cfg.Dir)
 	}
-	return os.RemoveAll(cfg.Dir)
+	fmt.Printf("%vits history and logs are in %s\n\n", result, cfg.Dir)
+	if !result.Passed() {
+		err = fmt.Errorf("%s failed; see %s", cfg.Target, cfg.Dir)
+	}
+	return result, err
 }
