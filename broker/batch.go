@@ -21,11 +21,13 @@ type Batch struct {
 }
 
 // BatchHandler makes one attempt at several messages. Unless the subscription is
-// Unordered no two have the same key, so they may be handled in any order.
+// Unordered no two have the same key, delayed and redriven messages aside, so
+// they may be handled in any order.
 //
 // Returning nil acknowledges them all, and Results gives each its own result. Any
 // other error fails the whole batch: if it is a Defer they all wait, and otherwise
-// they run again in halves, spending no attempts until a message fails alone.
+// they run again in halves, spending no attempts until a message fails alone. Under
+// AtMostOnce with its one attempt they do not, and all have failed.
 type BatchHandler func(ctx context.Context, batch []*Message) error
 
 // Results is the error of a BatchHandler whose messages fared differently: for

@@ -52,6 +52,9 @@ func (c *messageContext) Value(key any) any {
 // message at once, and the batch is made of those for which it calls next. So the
 // middleware must call next at most once, with a context derived from its own, and
 // must not hold something scarce, such as a connection, for each message meanwhile.
+//
+// When the batch fails as a whole, it is split whatever the middleware returns,
+// short of a Defer: the error may be another message's.
 func EachInBatch(handle func(Handler) Handler) func(BatchHandler) BatchHandler {
 	return func(next BatchHandler) BatchHandler {
 		around := handle(takeSeat)
@@ -71,9 +74,23 @@ func EachInBatch(handle func(Handler) Handler) func(BatchHandler) BatchHandler {
 			defer running.Wait() // also if next ends its goroutine
 			g.run(ctx, next)
 			running.Wait()
+			for i := range results {
+				results[i] = keepShared(g.seats[i].result, results[i])
+			}
 			return results.orNil()
 		}
 	}
+}
+
+// keepShared keeps a middleware from taking a whole batch's failure for its message's own.
+func keepShared(given, returned error) error {
+	switch _, shared := errors.AsType[*engine.Shared](given); {
+	case !shared:
+		return returned
+	case returned == nil:
+		return given
+	}
+	return &engine.Shared{Err: returned}
 }
 
 var errGoexit = errors.New("the handler called runtime.Goexit")
@@ -135,7 +152,10 @@ func (g *gathering) run(ctx context.Context, next BatchHandler) {
 		close(g.over)
 	}()
 	defer recoverInto(&err)
-	if len(batch) > 0 {
+	switch {
+	case ctx.Err() != nil && len(g.seats) > 1: // perhaps spent on a message that then stayed out
+		err = &engine.Shared{Err: fmt.Errorf("the batch's time ended in its middleware: %w", ctx.Err())}
+	case len(batch) > 0:
 		err = next(withContexts(ctx, each), batch)
 	}
 }

@@ -27,8 +27,14 @@ func ids(batch []*broker.Message) string {
 // batches subscribes one worker, and notes each batch with its time.
 func (r *rig) batches(b broker.Batch, h broker.BatchHandler) *journal {
 	r.Helper()
+	return r.batchesOf(broker.Subscription{}, b, h)
+}
+
+func (r *rig) batchesOf(s broker.Subscription, b broker.Batch, h broker.BatchHandler) *journal {
+	r.Helper()
 	seen, began := &journal{}, time.Now()
-	_, err := r.SubscribeBatch(r.Context(), broker.Subscription{Topic: "t", Group: "g", Concurrency: 1}, b,
+	s.Topic, s.Group, s.Concurrency = "t", "g", 1
+	_, err := r.SubscribeBatch(r.Context(), s, b,
 		func(ctx context.Context, batch []*broker.Message) error {
 			seen.add(fmt.Sprint(ids(batch), "@", time.Since(began)))
 			return h(ctx, batch)
@@ -201,6 +207,78 @@ func TestEachInBatch(t *testing.T) {
 		for _, m := range out {
 			r.expect("the cause", "tag-"+m.CausationID, m.ID+"!")
 		}
+	})
+}
+
+// A Handle takes an error for its own message's, so its verdict on a whole batch's must not stand.
+func TestAMiddlewareCannotSettleABatchOverOneMessagesError(t *testing.T) {
+	for name, excuse := range map[string]error{"swallowed": nil, "discarded": broker.Discard(errors.New("paid already"))} {
+		lenient := broker.EachInBatch(func(next broker.Handler) broker.Handler {
+			return func(ctx context.Context, m *broker.Message) error {
+				if err := next(ctx, m); !errors.Is(err, errBoom) {
+					return err
+				}
+				return excuse
+			}
+		})
+		withRig(t, []broker.Middleware{{HandleBatch: lenient}}, func(r *rig) {
+			var applied []*broker.Message
+			r.batches(broker.Batch{Size: 4}, func(_ context.Context, batch []*broker.Message) error {
+				if strings.Contains(ids(batch), "!") {
+					return errBoom
+				}
+				applied = append(applied, batch...)
+				return nil
+			})
+			r.start()
+			r.send("a", "b!", "c", "d")
+			r.idle()
+			r.expect(name, ids(applied)+ids(r.memory.Messages("t.g.dlq")), "a+c+d")
+		})
+	}
+}
+
+func TestAMessageThatStallsInMiddlewareCostsItsNeighbourNoAttempt(t *testing.T) {
+	up := true
+	fetch := broker.EachInBatch(func(next broker.Handler) broker.Handler {
+		return func(ctx context.Context, m *broker.Message) error {
+			if m.ID == "large" {
+				if up = !up; !up {
+					<-ctx.Done()
+					return broker.Defer(ctx.Err(), time.Second)
+				}
+			}
+			return next(ctx, m)
+		}
+	})
+	once := setPolicy(func(p *broker.Policy) { p.MaxAttempts = 1 })[0]
+	withRig(t, []broker.Middleware{once, {HandleBatch: fetch}}, func(r *rig) {
+		seen := r.batches(broker.Batch{Size: 2}, func(ctx context.Context, _ []*broker.Message) error { return ctx.Err() })
+		r.start()
+		r.send("large", "small")
+		r.idle()
+		r.expect("batches", seen.String()+ids(r.memory.Messages("t.g.dlq")), "small@30s large@31.1s")
+	})
+}
+
+func TestADrainRunsAHalfFullBatchThatWasAcknowledgedAlready(t *testing.T) {
+	withRig(t, nil, func(r *rig) {
+		seen := r.batchesOf(broker.Subscription{AtMostOnce: true}, broker.Batch{Size: 3, Wait: time.Hour}, succeed)
+		stop := r.start()
+		r.send("a1", "a2")
+		synctest.Wait()
+		r.must(stop())
+		r.expect("batches", seen.String(), "a1@0s a2@0s")
+	})
+}
+
+func TestABatchWithOneAttemptAtMostOnceIsNotRunAgain(t *testing.T) {
+	withRig(t, nil, func(r *rig) {
+		seen := r.batchesOf(broker.Subscription{AtMostOnce: true}, broker.Batch{Size: 3}, func(context.Context, []*broker.Message) error { panic(errBoom) })
+		r.start()
+		r.send("a", "b", "c")
+		time.Sleep(time.Hour)
+		r.expect("batches", seen.String(), "a+b+c@0s")
 	})
 }
 

@@ -117,6 +117,29 @@ func TestManyPoisonMessagesGetPastTheBreakerAmongGoodOnes(t *testing.T) {
 	})
 }
 
+func TestAnOpenBreakerFetchesPastMessagesThatWaitBehindBadOnes(t *testing.T) {
+	withRig(t, breaker(2), func(r *rig) {
+		good := &journal{}
+		r.subscribe(broker.Subscription{}, func(ctx context.Context, m *broker.Message) error {
+			if m.ID == "z" {
+				good.add(m.ID)
+			}
+			return failBad(ctx, m)
+		})
+		r.start()
+		for _, suffix := range []string{"1!", "2", "3"} {
+			for _, key := range "abcdefghijkl" { // some in every shard
+				r.send(string(key) + suffix)
+			}
+			time.Sleep(2 * time.Minute)
+		}
+		r.expectError(r.Health(r.Context()), "the breaker is open")
+		r.send("z")
+		time.Sleep(time.Minute)
+		r.expect("handled", good.String(), "z")
+	})
+}
+
 func TestABreakerGivesUpOnOneMessageAtMaxOpen(t *testing.T) {
 	withRig(t, breaker(2), func(r *rig) {
 		r.subscribe(broker.Subscription{}, failBad)

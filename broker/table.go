@@ -200,7 +200,7 @@ func (t *Table[T]) decode(ctx context.Context, key string, row *replica.Row) (T,
 func (t *Table[T]) Close() (err error) {
 	t.closeOnce.Do(func() {
 		close(t.closed)
-		t.replica.Stop(ErrClosed)
+		t.replica.Stop(driver.Errorf(ErrClosed, "it is closed"))
 		ctx, cancel := context.WithTimeout(context.Background(), t.bus.cfg.DrainTimeout)
 		defer cancel()
 		err = t.wrap(t.writes.Close(ctx))

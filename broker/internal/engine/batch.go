@@ -26,7 +26,7 @@ func (s *Shared) Unwrap() error { return s.Err }
 
 // gathering reports whether the ready messages should wait for more. The lock is held.
 func (s *scheduler) gathering(allowed int) bool {
-	if s.ready.count >= min(allowed, s.cfg.Batch.Size) {
+	if s.flushing > 0 || s.ready.count >= min(allowed, s.cfg.Batch.Size) {
 		return false
 	}
 	wait := s.ready.since + s.cfg.Batch.Wait - s.age()
@@ -34,6 +34,19 @@ func (s *scheduler) gathering(allowed int) bool {
 		s.wakeAfter(wait)
 	}
 	return wait > 0
+}
+
+// flush lets batches start however small they are, until its result is called.
+func (s *scheduler) flush() (end func()) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.flushing++
+	s.wake()
+	return func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.flushing--
+	}
 }
 
 // takeMore fills a batch that has its first item. The lock is held.
@@ -92,11 +105,14 @@ func (s *scheduler) attemptBatch(items []*item, now time.Time) []outcome {
 	}
 	errs, cancelled := s.handleBatch(due)
 	partial := s.breaker != nil && slices.Contains(errs, nil)
+	once := s.cfg.Spec.AtMostOnce && s.cfg.MaxAttempts == 1
 	for j, i := range places {
 		if partial && errs[j] != nil { // a failure beside a success is no outage
 			items[i].lane.locked(s.breaker.succeeded)
 		}
 		switch _, shared := errors.AsType[*Shared](errs[j]); {
+		case once:
+			outcomes[i] = s.judge(items[i], due[j], errs[j])
 		case errs[j] != nil && cancelled: // for the sake of another message's lane
 			outcomes[i] = outcome{first: true}
 		case shared && len(due) > 1:

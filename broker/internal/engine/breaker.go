@@ -46,6 +46,17 @@ func (b *breaker) err() error {
 	return fmt.Errorf("the breaker is open, and probes every %v: %w", b.Cooldown, b.cause)
 }
 
+// hasUntried reports whether a lane has a message that could be a fresh probe. One
+// that waits behind its key's failing head could not. The lock is held.
+func (l *lane) hasUntried() bool {
+	for it := l.s.ready.head; it != nil && l.ready > 0; it = it.nextReady {
+		if it.lane == l && (it.trouble == nil || it.trouble.failure == nil) {
+			return true
+		}
+	}
+	return false
+}
+
 // A charge is what a failed attempt costs its message.
 type charge uint8
 

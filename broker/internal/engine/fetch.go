@@ -131,7 +131,7 @@ func (l *lane) offerRoom() {
 // so that a stuck one cannot starve the rest, and an empty one may always fetch.
 func (l *lane) roomLeft() (count, bytes int) {
 	s := l.s
-	if l.draining || s.held || (s.breaker.isOpen() && l.ready > 0 && l.items.newest.trouble == nil) { // an open breaker needs only a fresh probe
+	if l.draining || s.held || (s.breaker.isOpen() && l.hasUntried()) { // an open breaker needs only a fresh probe
 		return 0, 0
 	}
 	count = min(l.window-l.items.count, maxFetch)

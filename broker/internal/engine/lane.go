@@ -119,7 +119,9 @@ func (l *lane) run(membership context.Context) error {
 	stopFetching()
 	if l.s.cfg.Spec.AtMostOnce { // what was fetched is ours alone, so handle it while there is time
 		fetcher.Wait()
+		endFlush := l.s.flush()
 		l.await(plan.cancel, func() bool { return l.busy == 0 && (l.ready == 0 || l.s.halted()) })
+		endFlush()
 	}
 	drainErr := l.drain(plan)
 	l.unmark(closing, plan.settle)

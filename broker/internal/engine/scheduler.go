@@ -18,25 +18,26 @@ type scheduler struct {
 	began    time.Time
 	doubt    doubt
 
-	mu      sync.Mutex
-	work    sync.Cond
-	ready   readyQueue
-	lanes   map[*lane]struct{}
-	bytes   int
-	workers []*worker
-	idle    int
-	running int   // attempts at messages
-	spare   *item // finished items for reuse, linked by nextReady
-	paused  error
-	resumes int
-	held    bool // by Consumer.Pause
-	bucket  bucket
-	breaker *breaker
-	vigil   vigil
-	alarm   *time.Timer
-	alarmAt time.Duration // zero when it is not set
-	stall   stall
-	stopped bool
+	mu       sync.Mutex
+	work     sync.Cond
+	ready    readyQueue
+	lanes    map[*lane]struct{}
+	bytes    int
+	workers  []*worker
+	idle     int
+	running  int   // attempts at messages
+	spare    *item // finished items for reuse, linked by nextReady
+	paused   error
+	resumes  int
+	held     bool // by Consumer.Pause
+	bucket   bucket
+	breaker  *breaker
+	vigil    vigil
+	alarm    *time.Timer
+	alarmAt  time.Duration // zero when it is not set
+	stall    stall
+	stopped  bool
+	flushing int // lanes that are ending, and cannot give their messages back
 }
 
 var errGoexit = errors.New("the handler called runtime.Goexit")
