@@ -35,3 +35,16 @@ func TestLongQueueIsReleasedInPartsAndInOrder(t *testing.T) {
 		r.tap.wantExactly(t, "a", slices.Delete(upTo(rows+10), 2024, 2025)[1:]...)
 	})
 }
+
+func TestDamagedRowWaitsBehindAPredecessorThatFails(t *testing.T) {
+	on(t, polling, func(t *testing.T, r *rig) {
+		r.tap.refuse("a", "0", broker.ErrTooLarge)
+		r.commit(numbered("a", 0, 3)...)
+		r.db.Exec(t, "UPDATE ferry_outbox SET envelope = ? WHERE payload = ?", []byte{1, 0, 99}, []byte("1"))
+		r.relay()
+		r.awaitBacklog(outbox.Backlog{Parked: 1, Held: 2})
+		if body := string(r.parked()[0].Message.Body); body != "0" {
+			t.Errorf("row %s is parked, so retrying it would pass row 0", body)
+		}
+	})
+}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"hash/fnv"
+	"slices"
 	"strconv"
 	"sync"
 	"time"
@@ -103,7 +104,10 @@ func (o *Outbox) pack(rows []*row, out *outcome) map[string]*parcel {
 		switch {
 		case err != nil:
 			damaged[r.hash.Int64] = true
-			out.failed = append(out.failed, failure{r, fate{parked: true, attempts: r.attempts + 1, cause: err.Error()}})
+			// Parking it now would put an earlier row of its key behind it, should that fail.
+			if p := parcels[r.topic]; p == nil || !r.hash.Valid || !slices.ContainsFunc(p.rows, func(earlier *row) bool { return earlier.hash == r.hash }) {
+				out.failed = append(out.failed, failure{r, fate{parked: true, attempts: r.attempts + 1, cause: err.Error()}})
+			}
 		case !m.ExpiresAt.IsZero() && now.After(m.ExpiresAt):
 			o.cfg.Logger.Info("ferry: a message expired in the outbox", "topic", r.topic, "id", m.ID)
 			out.done = append(out.done, r)
