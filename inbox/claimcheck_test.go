@@ -14,6 +14,11 @@ import (
 )
 
 func TestClaimCheckCrossesTheOutboxAndAParkedKey(t *testing.T) {
+	t.Run("alone", func(t *testing.T) { crossWithClaimCheck(t, false) })
+	t.Run("in batches", func(t *testing.T) { crossWithClaimCheck(t, true) })
+}
+
+func crossWithClaimCheck(t *testing.T, inBatches bool) {
 	each(t, []flavour{onSQLite}, inbox.Config{}, func(t *testing.T, w *world) {
 		store, err := middleware.NewDirStore(t.TempDir())
 		must(t, err)
@@ -23,17 +28,24 @@ func TestClaimCheckCrossesTheOutboxAndAParkedKey(t *testing.T) {
 		must(t, ob.Migrate(t.Context()))
 		body := bytes.Repeat([]byte("large"), 400_000) // more than the outbox takes
 		var mended atomic.Bool
-		m := w.join(options{outer: claimCheck}, func(ctx context.Context, m *broker.Message) error {
-			if !mended.Load() || !bytes.Equal(m.Body, body) {
+		handle := func(ctx context.Context, m *broker.Message) error {
+			if m.Key == "k" && !mended.Load() || !bytes.Equal(m.Body, body) {
 				return errors.New("not this")
 			}
 			return w.do(ctx, "INSERT INTO ledger (entry) VALUES (?)", m.ID)
-		})
-		must(t, ob.In(w.DB).Publish(t.Context(), m.sub.Topic, &broker.Message{ID: "1", Key: "k", Body: body}, &broker.Message{ID: "2", Key: "k", Body: body}))
+		}
+		var o options
+		if inBatches {
+			o = batched(2, inTurn(handle))
+		}
+		o.outer = claimCheck
+		m := w.join(o, handle)
+		must(t, ob.In(w.DB).Publish(t.Context(), m.sub.Topic,
+			&broker.Message{ID: "0", Key: "other", Body: body}, &broker.Message{ID: "1", Key: "k", Body: body}, &broker.Message{ID: "2", Key: "k", Body: body}))
 		ctx, cancel := context.WithCancel(t.Context())
 		relayed := make(chan error)
 		go func() { relayed <- ob.Relay(ctx, m.bus) }()
-		m.awaitFinished(2)
+		m.awaitFinished(3)
 		cancel()
 		must(t, <-relayed)
 
@@ -43,6 +55,6 @@ func TestClaimCheckCrossesTheOutboxAndAParkedKey(t *testing.T) {
 		mended.Store(true)
 		must(t, w.in.Redrive(t.Context(), w.awaitParked("1").Ref))
 		w.awaitNoneParked()
-		w.wantLedger("1", "2")
+		w.wantLedger("0", "1", "2")
 	})
 }

@@ -26,8 +26,12 @@ func TestAbilitiesTableIsWhatTheDriversDeclare(t *testing.T) {
 	check := func(t *testing.T, url string, d driver.Driver) {
 		t.Helper()
 		a, word := d.Abilities(), map[bool]string{true: "yes", false: "no"}
-		row := fmt.Sprintf("| `%s` | %s | %s | %s | %s | `%s` |\n",
-			url, word[a.Durable], word[a.AtMostOnce], word[a.History], word[a.Positions], a.Binding.Prefix)
+		_, replies := d.(driver.Replier)
+		_, tables := d.(driver.Tabler)
+		_, transacts := d.(driver.Transactor)
+		tables = tables && a.Durable // the two modes of NATS share a type
+		row := fmt.Sprintf("| `%s` | %s | %s | %s | %s | %s | %s | %s | `%s` |\n", url, word[a.Durable], word[a.AtMostOnce],
+			word[a.History], word[a.Positions], word[replies], word[tables], word[transacts], a.Binding.Prefix)
 		if !strings.Contains(string(page), row) {
 			t.Errorf("docs/brokers.md has no row that ends %s", row)
 		}
