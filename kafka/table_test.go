@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kadm"
+	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kgo"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
@@ -156,6 +157,12 @@ func TestTableIsReadAgainWhenItsTopicIsReplaced(t *testing.T) {
 	c.expectTable(table, "map[a:1 b:2]")
 	_, err = c.admin.DeleteTopic(c.ctx, c.topic)
 	check(t, err)
+	eventually(t, "the broker to forget the topic", func() bool { // or the writer below could learn the old one's ID
+		req := kmsg.NewPtrMetadataRequest()
+		req.Topics = []kmsg.MetadataRequestTopic{{Topic: &c.topic}}
+		resp, err := req.RequestWith(c.ctx, c.native)
+		return err == nil && resp.Topics[0].ErrorCode == kerr.UnknownTopicOrPartition.Code
+	})
 	c.createTopic(c.topic, 1, "cleanup.policy", "compact")
 	check(t, c.client().ProduceSync(c.ctx, long("b", 3)).FirstErr())
 	c.expectTable(table, "map[b:3]")
