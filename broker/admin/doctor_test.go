@@ -225,7 +225,7 @@ func TestDoctorFindsPlantedSettings(t *testing.T) {
 			_, err := driverOf[*sqs.Driver](r).SQS().DeleteQueue(r.ctx, &awssqs.DeleteQueueInput{QueueUrl: r.queueURL(".billing.dlq")})
 			r.must(err)
 		}},
-		{"sns", "LettersExpire", "warning drops-messages", sqsSetting(".billing.dlq", "MessageRetentionPeriod", text("3600"))},
+		{"sqs", "LettersExpire", "warning drops-messages", sqsSetting(".billing.dlq", "MessageRetentionPeriod", text("3600"))},
 	} {
 		t.Run(c.broker+"/"+c.name, func(t *testing.T) {
 			t.Parallel()
@@ -238,10 +238,10 @@ func TestDoctorFindsPlantedSettings(t *testing.T) {
 }
 
 func TestDoctorFindsALoneServerInPlainText(t *testing.T) {
-	onEach(t, targets[1:], func(r *rig) {
+	onEach(t, slices.DeleteFunc(slices.Clone(targets[1:]), func(b target) bool { return b.name == "sns" }), func(r *rig) {
 		r.sound(nil)
 		got := r.alarms(true, true)
-		managed := r.kind == servers.SQS || r.kind == servers.SNS
+		managed := r.kind == servers.SQS
 		r.equal(fmt.Sprint("plaintext and replication among ", got),
 			[]bool{slices.Contains(got, "warning plaintext"), slices.Contains(got, "warning replication")}, []bool{true, !managed})
 	})

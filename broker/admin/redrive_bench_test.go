@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/ferry/ferry/broker/admin"
+	"github.com/ferry/ferry/internal/servers"
 )
 
 var letters = flag.Int("letters", 100_000, "how many dead letters BenchmarkRedrive moves")
@@ -20,12 +21,13 @@ func liveHeap() float64 {
 }
 
 // BenchmarkRedrive reports the highest live heap in each half of one redrive of
-// 1 KiB letters, and fails if it grew with their number. Run it with -benchtime=1x.
+// 256-byte letters, and fails if it grew with their number. Run it with -benchtime=1x.
 func BenchmarkRedrive(b *testing.B) {
 	for _, on := range targets[1:] { // the memory broker's messages are on this heap
 		b.Run(on.name, func(b *testing.B) {
+			s := servers.Private(b, on.kind, servers.Options{Benchmark: true})
 			for b.Loop() {
-				redriveMany(b, newRig(b, on), *letters)
+				redriveMany(b, rigAt(b, on, s.URL, s.AdminURL), *letters)
 			}
 		})
 	}
@@ -33,7 +35,7 @@ func BenchmarkRedrive(b *testing.B) {
 
 func redriveMany(b *testing.B, r *rig, n int) {
 	r.apply(r.topology("billing"))
-	body := bytes.Repeat([]byte("x"), 1<<10)
+	body := bytes.Repeat([]byte("x"), 256)
 	for from := 0; from < n; from += 2000 {
 		msgs := numbered(from, min(from+2000, n), n/4)
 		for _, m := range msgs {

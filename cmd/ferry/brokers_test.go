@@ -14,11 +14,9 @@ import (
 	"github.com/ferry/ferry/internal/servers"
 )
 
-var everyBroker = []*servers.Kind{servers.Kafka, servers.NATS, servers.Rabbit, servers.Pulsar, servers.Redis, servers.SNS}
-
 func TestRedriveOfOneCauseOnEveryBroker(t *testing.T) {
 	t.Parallel()
-	for _, kind := range everyBroker {
+	for _, kind := range []*servers.Kind{servers.Kafka, servers.NATS, servers.Rabbit, servers.Pulsar, servers.Redis, servers.SNS} {
 		t.Run(kind.Name, func(t *testing.T) {
 			t.Parallel()
 			redriveOneCause(t, servers.Shared(t, kind).URL)

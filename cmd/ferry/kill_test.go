@@ -17,14 +17,20 @@ import (
 
 var letters = flag.Int("letters", 200, "how many dead letters the redrive that is killed has to move")
 
+// many letters get a server of their own.
+const many = 10_000
+
 func TestKillingARedriveLosesNothing(t *testing.T) {
 	t.Parallel()
-	for _, kind := range everyBroker {
+	for _, kind := range []*servers.Kind{servers.Kafka, servers.NATS, servers.Rabbit, servers.Pulsar, servers.Redis, servers.SQS} {
 		t.Run(kind.Name, func(t *testing.T) {
 			t.Parallel()
 			url := servers.Shared(t, kind).URL
-			if kind == servers.SNS { // what the killed process held stays hidden for a lease
-				url += "&lease=5s&wait=1s"
+			if *letters >= many {
+				url = servers.Private(t, kind, servers.Options{Benchmark: true}).URL
+			}
+			if kind == servers.SQS { // what the killed process held stays hidden for a lease
+				url += "&bare=true&lease=5s&wait=1s"
 			}
 			killRedrive(t, url, *letters)
 		})
@@ -91,7 +97,7 @@ func killRedrive(t *testing.T, url string, n int) {
 
 	// The rate leaves half a minute in which to kill it. A large run hardly feels it, and is killed in the middle.
 	command, killAt := []string{"dlq", "redrive", topic, "billing", "--url", url}, n/20
-	if n >= 10_000 {
+	if n >= many {
 		killAt = n / 2
 	}
 	doomed := spawn(t, nil, nil, append(command, "--rate", fmt.Sprint(float64(n)/30))...)

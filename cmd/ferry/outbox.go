@@ -167,7 +167,7 @@ func (f *outboxFlags) relayCommand() *cobra.Command {
 func (f *outboxFlags) retryCommand() *cobra.Command {
 	var all bool
 	cmd := &cobra.Command{
-		Use: "retry {SEQ... | --all}", Short: "Give parked rows fresh attempts", Args: names(0, math.MaxInt),
+		Use: "retry {SEQ... | --all}", Aliases: []string{"redrive"}, Short: "Give parked rows fresh attempts", Args: names(0, math.MaxInt),
 		RunE: f.does(func(ctx context.Context, args []string) error {
 			if all == (len(args) > 0) {
 				return usagef("name the rows as 'ferry outbox status' numbers them, or pass --all, but not both")
