@@ -102,7 +102,7 @@ func (p *parser) document(data []byte) (root *yaml.Node) {
 			}
 			return root
 		case err != nil:
-			p.failSyntax(err)
+			p.failSyntax(err, data)
 			return nil
 		case len(doc.Content) == 0 || isNull(doc.Content[0]):
 		case root != nil:
@@ -114,7 +114,7 @@ func (p *parser) document(data []byte) (root *yaml.Node) {
 	}
 }
 
-func (p *parser) failSyntax(err error) {
+func (p *parser) failSyntax(err error, data []byte) {
 	line, problem := 0, err.Error()
 	if m := syntaxError.FindStringSubmatch(problem); m != nil {
 		line, _ = strconv.Atoi(m[1]) // the library leaves out line 1
@@ -125,6 +125,11 @@ func (p *parser) failSyntax(err error) {
 	case strings.Contains(problem, "UTF-") || strings.Contains(problem, "control characters"):
 		p.fail(0, "the file is not text in UTF-8 (%s): save it as UTF-8", problem)
 		return
+	case bytes.HasPrefix(bytes.TrimSpace(data), []byte("```")):
+		advice = "remove the Markdown fence around the text"
+	case bytes.ContainsRune(data, '\u00a0') && !strings.Contains(problem, "token"):
+		before, _, _ := bytes.Cut(data, []byte("\u00a0"))
+		advice = fmt.Sprintf("line %d has a no-break space, which YAML does not take for a space; otherwise %s", 1+bytes.Count(before, []byte("\n")), advice)
 	case strings.Contains(problem, "tab character") || strings.Contains(problem, "cannot start any token"):
 		advice = "indent with spaces, not tabs, and quote any text that starts with @ or a backtick"
 	case strings.Contains(problem, "anchor") || strings.Contains(problem, "alphabetic or numeric"):

@@ -45,6 +45,8 @@ func TestAMistakeInATopologyNamesItsLineAndTheWayOut(t *testing.T) {
 	const head = "version: 1\ntopics:\n  - name: orders\n"
 	for text, want := range map[string][]string{
 		"":                                             {"t.yaml: the file is empty"},
+		"```yaml\n" + head:                             {"Markdown fence"},
+		"version:\u00a01\ntopics: []":                  {"line 1 has a no-break space"},
 		"version: 2\n":                                 {"t.yaml:1:", "upgrade"},
 		head + "    partitons: 3\n":                    {"t.yaml:4:", `"partitions"`},
 		head + "    retention: 7\n":                    {"t.yaml:4:", "its unit"},
