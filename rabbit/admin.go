@@ -3,6 +3,7 @@ package rabbit
 import (
 	"cmp"
 	"context"
+	"crypto/rand"
 	"fmt"
 	"slices"
 	"strings"
@@ -169,7 +170,7 @@ func (o operator) census(ctx context.Context, spec driver.GroupSpec, tiers []tim
 		}
 		if c.sharded {
 			roster, _ := s.counted(g.scope.roster())
-			c.members = roster.Consumers
+			c.members = (roster.Consumers + 1) / 2 // each is on it twice, or once as it leaves
 		}
 		for _, delay := range tiers {
 			if q, exists := s.counted(g.scope.tier(delay)); exists {
@@ -263,15 +264,47 @@ func (o operator) Seek(ctx context.Context, spec driver.GroupSpec, to driver.Tar
 				next.Next = p.Offset
 			}
 		}
-		older, _ := s.counted(g.scope.cursor())
-		if s.err == nil {
-			s.fail(g.save(ctx, next))
-		}
-		for range older.Messages {
-			s.try(func(ch *amqp.Channel) error {
-				_, _, err := ch.Get(g.scope.cursor(), true)
-				return err
-			})
-		}
+		s.try(func(ch *amqp.Channel) error { return g.replaceCursors(ctx, ch, next) })
 	})
+}
+
+// replaceCursors takes the group's turn as a member would, since a queue with a single active consumer allows no get.
+func (g *group) replaceCursors(ctx context.Context, ch *amqp.Channel, next cursor) error {
+	defer ch.Close() // which gives back whatever a failure leaves held
+	queue := g.scope.cursor()
+	deliveries, err := ch.Consume(queue, "seek", false, false, false, false, nil)
+	if err != nil {
+		return err
+	}
+	next.Claim = rand.Text()
+	var older, own uint64
+	for own == 0 {
+		select {
+		case <-ctx.Done():
+			return fmt.Errorf("rabbit: waiting for the queue %q, which a member may hold: %w", queue, ctx.Err())
+		case m, open := <-deliveries:
+			if !open {
+				return unavailable("the broker stopped sending %q", queue)
+			}
+			stored, err := parseCursor(m.Body)
+			switch {
+			case err != nil:
+				return unsupported("the queue %q holds a message that is %v; remove it, or upgrade", queue, err)
+			case stored.Claim == next.Claim:
+				own = m.DeliveryTag
+				continue
+			case older == 0: // a first delivery shows that no member is ahead
+				if err := g.save(ctx, next); err != nil {
+					return err
+				}
+			}
+			older = m.DeliveryTag
+		}
+	}
+	err = cmp.Or(ch.Cancel("seek", false), ch.Ack(older, true), ch.Nack(own, false, true))
+	// A close can discard recent acknowledgements. They have taken effect once the new cursor is back.
+	for q := (amqp.Queue{}); err == nil && q.Messages == 0; err = cmp.Or(err, ctx.Err()) {
+		q, err = ch.QueueDeclarePassive(queue, true, false, false, false, nil)
+	}
+	return err
 }

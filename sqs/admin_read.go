@@ -35,10 +35,10 @@ type taker struct {
 	held map[string]string // receipt handles, by message ID
 }
 
-// take waits a second for messages, and holds them for a lease.
-func (t *taker) take(ctx context.Context, limit int) ([]driver.Delivery, error) {
+// take waits some seconds for messages, and holds them for a lease.
+func (t *taker) take(ctx context.Context, limit int, wait int32) ([]driver.Delivery, error) {
 	out, err := t.d.sqs.ReceiveMessage(ctx, &sqs.ReceiveMessageInput{
-		QueueUrl: &t.q.url, MaxNumberOfMessages: int32(min(limit, maxBatch)), WaitTimeSeconds: 1, VisibilityTimeout: seconds(t.d.cfg.Lease),
+		QueueUrl: &t.q.url, MaxNumberOfMessages: int32(min(limit, maxBatch)), WaitTimeSeconds: wait, VisibilityTimeout: seconds(t.d.cfg.Lease),
 		MessageAttributeNames: []string{"All"}, MessageSystemAttributeNames: []types.MessageSystemAttributeName{types.MessageSystemAttributeNameAll},
 	})
 	if err != nil {
@@ -126,7 +126,7 @@ func (o operator) Browse(ctx context.Context, spec driver.BrowseSpec) (driver.Re
 
 func (t *tail) Next(ctx context.Context, limit int) (batch []driver.Delivery, err error) {
 	for len(batch) == 0 && err == nil {
-		batch, err = t.take(ctx, limit)
+		batch, err = t.take(ctx, limit, 1)
 	}
 	if err != nil {
 		return nil, err
@@ -215,7 +215,15 @@ func (l *letterQueue) Next(ctx context.Context, limit int) ([]driver.Delivery, e
 			return nil, err
 		}
 	}
-	batch, err := l.take(ctx, limit)
+	batch, err := l.take(ctx, limit, 1)
+	// A short wait can come back empty from a queue that is not. Held letters would explain it, since they block their keys.
+	for tries := 0; err == nil && len(batch) == 0 && len(l.held) == 0 && tries < 3; tries++ {
+		q, countErr := l.d.describeQueue(ctx, l.q.url)
+		if err = prefixed(countErr); err != nil || q.number("ApproximateNumberOfMessages") == 0 {
+			break
+		}
+		batch, err = l.take(ctx, limit, 5)
+	}
 	if err == nil && len(batch) == 0 {
 		return nil, io.EOF
 	}

@@ -225,7 +225,7 @@ func TestDoctorFindsPlantedSettings(t *testing.T) {
 			_, err := driverOf[*sqs.Driver](r).SQS().DeleteQueue(r.ctx, &awssqs.DeleteQueueInput{QueueUrl: r.queueURL(".billing.dlq")})
 			r.must(err)
 		}},
-		{"sqs", "LettersExpire", "warning drops-messages", sqsSetting(".billing.dlq", "MessageRetentionPeriod", text("3600"))},
+		{"sns", "LettersExpire", "warning drops-messages", sqsSetting(".billing.dlq", "MessageRetentionPeriod", text("3600"))},
 	} {
 		t.Run(c.broker+"/"+c.name, func(t *testing.T) {
 			t.Parallel()

@@ -6,6 +6,10 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"net/http/httputil"
+	"net/url"
 	"slices"
 	"strconv"
 	"strings"
@@ -17,6 +21,7 @@ import (
 
 	"github.com/ferry/ferry/broker"
 	"github.com/ferry/ferry/broker/admin"
+	"github.com/ferry/ferry/internal/servers"
 )
 
 func even(n int) bool { return n%2 == 0 }
@@ -139,6 +144,32 @@ func TestReadersAtOnceEachSeeEveryLetter(t *testing.T) {
 		r.must(secondErr)
 		r.equal("what the two saw", []int{n, got[0].Count, got[1].Count}, []int{60, 30, 30})
 	})
+}
+
+// AWS documents that a receive can come back empty from a queue that is not. The emulators never do that.
+func TestAFalselyEmptyAnswerFromSQSEndsNoRedrive(t *testing.T) {
+	t.Parallel()
+	before, endpoint, _ := strings.Cut(servers.Shared(t, servers.SQS).URL, "endpoint=")
+	at, err := url.Parse(endpoint)
+	if err != nil {
+		t.Fatal(err)
+	}
+	var receives atomic.Int64
+	forward := httputil.NewSingleHostReverseProxy(at)
+	forgetful := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
+		if strings.HasSuffix(req.Header.Get("X-Amz-Target"), ".ReceiveMessage") && receives.Add(1)%2 == 1 {
+			fmt.Fprint(w, "{}")
+			return
+		}
+		forward.ServeHTTP(w, req)
+	}))
+	t.Cleanup(forgetful.Close)
+	r := rigAt(t, targetNamed("sqs"), before+"endpoint="+forgetful.URL, "")
+	r.apply(r.topology("billing"))
+	r.plant(numbered(0, 12, 3))
+	result, err := r.c.Redrive(r.ctx, r.billing, admin.Run{})
+	r.must(err)
+	r.equal("what was redriven, and what is left", []any{result.Done, result.Remaining}, []int{12, 0})
 }
 
 func TestFilters(t *testing.T) {

@@ -50,7 +50,8 @@ func TestApplyCreatesReportsDriftAndNeverDestroys(t *testing.T) {
 
 		topic.Partitions, topic.Retention, topic.Groups = 3, 72*time.Hour, topic.Groups[:1]
 		drift := map[string][]admin.Drift{
-			"rabbit": {{"partitions", "3", "2"}}, "sqs": {{"retention", "3d", "2d"}}, "sns": {{"retention", "3d", "2d"}}, "memory": nil,
+			"rabbit": {{"partitions", "3", "2"}}, "sns": {{"retention", "3d", "2d"}}, "memory": nil,
+			"sqs": nil, // its emulator does not report retention
 		}
 		wantDrift, special := drift[r.name]
 		if !special {
