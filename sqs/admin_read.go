@@ -151,6 +151,7 @@ type letterQueue struct {
 	taker
 	name    string    // empty for a role that may not tag
 	renewed time.Time // the tag
+	dry     bool      // the last receive was empty
 }
 
 func (o operator) letterQueue(ctx context.Context, topic string) (*queue, error) {
@@ -215,16 +216,12 @@ func (l *letterQueue) Next(ctx context.Context, limit int) ([]driver.Delivery, e
 			return nil, err
 		}
 	}
-	batch, err := l.take(ctx, limit, 1)
-	// A short wait can come back empty from a queue that is not. Held letters would explain it, since they block their keys.
-	for tries := 0; err == nil && len(batch) == 0 && len(l.held) == 0 && tries < 3; tries++ {
-		q, countErr := l.d.describeQueue(ctx, l.q.url)
-		if err = prefixed(countErr); err != nil || q.number("ApproximateNumberOfMessages") == 0 {
-			break
-		}
-		batch, err = l.take(ctx, limit, 5)
+	wait := int32(1)
+	if l.dry { // a short wait is likelier to come back empty from a queue that is not
+		wait = 3
 	}
-	if err == nil && len(batch) == 0 {
+	batch, err := l.take(ctx, limit, wait)
+	if l.dry = len(batch) == 0; err == nil && l.dry {
 		return nil, io.EOF
 	}
 	return batch, err

@@ -105,9 +105,12 @@ func (b *box) walk(ctx context.Context, w walk) (err error) {
 			reading = context.WithoutCancel(ctx)
 		}
 		deliveries, err := next(reading, b.letters, limit, true)
-		if errors.Is(err, io.EOF) {
+		switch ended := errors.Is(err, io.EOF); {
+		case ended && t.doubtsEnd():
+			continue
+		case ended:
 			return nil
-		} else if err != nil {
+		case err != nil:
 			return err
 		}
 		size.adjust(deliveries)
@@ -200,6 +203,8 @@ type turn struct {
 	exact bool
 	// stale counts the letters in a row that were not there at the start.
 	stale int
+	// empties counts the reads in a row that gave nothing.
+	empties int
 }
 
 func (b *box) beginTurn(ctx context.Context) (t turn, err error) {
@@ -217,6 +222,13 @@ func (t *turn) over() bool {
 	return t.left <= 0 && t.stale >= convincing || t.stale >= conclusive
 }
 
+// doubtsEnd reports whether to read again after getting nothing. SQS can answer so while letters wait.
+func (t *turn) doubtsEnd() bool {
+	const enough = 4
+	t.empties++
+	return !t.exact && t.left > 0 && t.empties < enough
+}
+
 func (t *turn) limit(size int) int {
 	if t.exact {
 		return int(min(int64(size), t.left))
@@ -226,6 +238,7 @@ func (t *turn) limit(size int) int {
 
 // admit drops the walk's own copies, which stay held until it ends.
 func (t *turn) admit(batch []stored, mark string) []stored {
+	t.empties = 0
 	return slices.DeleteFunc(batch, func(l stored) bool {
 		own := l.received.Redrive == mark
 		if !own || t.exact {
