@@ -82,7 +82,7 @@ func Run(ctx context.Context, cfg Config) (*Result, error) {
 	}
 	d := &director{cfg: cfg, site: site, tally: tally, result: &Result{Target: t.name, Servers: site.String(), Seed: cfg.Seed}}
 	if err := d.direct(ctx, steps); err != nil {
-		d.result.fail("%v", err)
+		d.result.fail("%v; the run stopped there, so messages that were still waiting count as lost", err)
 		site.keepEvidence()
 	}
 	site.killProcesses()

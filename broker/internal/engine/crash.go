@@ -142,7 +142,8 @@ func (s *scheduler) beginVigil(suspects int) {
 		s.consumer.log.Warn("ferry: processes have died holding these messages; running one handler at a time to find the cause")
 		v.owed = 2 * s.cfg.Spec.Concurrency
 	}
-	if v.on, v.began, v.owed = true, time.Now(), max(v.owed, 0)+suspects; v.timer != nil {
+	// Owing a whole window would keep a group that has fallen behind at one handler for minutes.
+	if v.on, v.began, v.owed = true, time.Now(), max(v.owed, 0)+min(suspects, firstFetch); v.timer != nil {
 		v.timer.Reset(vigilStep)
 		return
 	}
@@ -154,7 +155,9 @@ func (s *scheduler) beginVigil(suspects int) {
 			v.timer.Reset(vigilStep)
 			return
 		}
-		v.on = false
+		if v.on = false; !s.stopped {
+			s.consumer.log.Info("ferry: running handlers side by side again")
+		}
 		s.wake()
 	})
 }

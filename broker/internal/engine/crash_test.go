@@ -246,6 +246,34 @@ func TestASuspectWaitsUntilItIsAlone(t *testing.T) {
 	})
 }
 
+func TestALargeRedeliveryDoesNotProlongTheVigil(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := &process{script: newScript(), world: &world{}}
+		cfg, lane := scriptedConfig(p), newScriptedLane()
+		cfg.MaxCrashes, cfg.Dock, cfg.Spec.Window, cfg.Spec.WindowBytes = 3, NewDock(), 1024, 1<<30
+		cfg.Handle = func(context.Context, *Message) error { time.Sleep(time.Second); return nil }
+		c := New(cfg)
+		var backlog []driver.Delivery
+		for n := range 1024 {
+			d := numbered(int64(n), strconv.Itoa(n))
+			d.Repeated = true
+			backlog = append(backlog, d)
+		}
+		var m Message
+		newScheduler(t.Context(), c).decode(&backlog[400], &m)
+		p.note = note{{id: identify(&m), holders: suspectAfter}}.text(200)
+		lane.offer(backlog...)
+		p.lanes <- lane
+		defer begin(c)()
+		if time.Sleep(vigilStep / 2); !c.Status().Vigil {
+			t.Fatal("no vigil began")
+		}
+		if time.Sleep(2 * vigilStep); c.Status().Vigil {
+			t.Error("the vigil goes on")
+		}
+	})
+}
+
 func TestWithoutProtectionTheLoopGoesOn(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		w := newWorld(10)

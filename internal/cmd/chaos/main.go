@@ -91,7 +91,8 @@ func run(ctx context.Context, cfg chaos.Config, keep bool) (result *chaos.Result
 		return nil, err
 	}
 	if result, err = chaos.Run(ctx, cfg); err != nil {
-		return nil, errors.Join(fmt.Errorf("%s did not begin: %w", cfg.Target, err), os.RemoveAll(cfg.Dir))
+		fmt.Printf("%s did not begin: %v\n\n", cfg.Target, err)
+		return nil, errors.Join(fmt.Errorf("%s did not begin", cfg.Target), os.RemoveAll(cfg.Dir))
 	}
 	if result.Passed() && !keep {
 		fmt.Println(result)
