@@ -96,7 +96,7 @@ func (o operator) List(ctx context.Context, only string) (map[string][]string, e
 	urls, err := o.queues(ctx, prefix)
 	for _, at := range urls {
 		parts := d.cfg.ferryName(path.Base(at))
-		if parts == nil || only != "" && parts[0] != only {
+		if len(parts) == 0 || only != "" && parts[0] != only {
 			continue
 		}
 		groups, known := found[parts[0]]

@@ -177,7 +177,7 @@ func (b *box) putBack(ctx context.Context, batch []stored, gone []bool, mark str
 	for chunk := range slices.Chunk(records, cmp.Or(b.back.Traits().MaxBatch, 1024)) {
 		errs := b.back.Send(ctx, chunk)
 		for j := range chunk {
-			if errs == nil || errs[j] == nil {
+			if len(errs) == 0 || errs[j] == nil {
 				gone[of[j]] = true
 			} else if failure == nil {
 				failure = fmt.Errorf("%w: %w", errPutBack, errs[j])

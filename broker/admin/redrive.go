@@ -218,7 +218,7 @@ func (m *mover) send(ctx context.Context, batch []stored) (gone []bool, failure 
 	}
 	m.pacer.spent += len(records)
 	for j, i := range of {
-		if errs != nil && errs[j] != nil {
+		if len(errs) > 0 && errs[j] != nil {
 			if failure == nil {
 				failure = fmt.Errorf("the letter %.200q stays where it is: %w", batch[max(i, 0)].received.ID, errs[j])
 			}

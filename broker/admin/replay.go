@@ -216,7 +216,7 @@ func sendPaced(ctx context.Context, to *send.Pipeline, records []driver.Record, 
 			return to.Check(r, 0)
 		})
 		for i := range n {
-			if errs == nil || errs[i] == nil {
+			if len(errs) == 0 || errs[i] == nil {
 				*sent++
 			} else if err == nil {
 				err = errs[i]

@@ -25,8 +25,10 @@ func TestKillingARedriveLosesNothing(t *testing.T) {
 	for _, kind := range []*servers.Kind{servers.Kafka, servers.NATS, servers.Rabbit, servers.Pulsar, servers.Redis, servers.SQS} {
 		t.Run(kind.Name, func(t *testing.T) {
 			t.Parallel()
-			url := servers.Shared(t, kind).URL
-			if *letters >= many {
+			var url string
+			if *letters < many {
+				url = servers.Shared(t, kind).URL
+			} else {
 				url = servers.Private(t, kind, servers.Options{Benchmark: true}).URL
 			}
 			if kind == servers.SQS { // what the killed process held stays hidden for a lease

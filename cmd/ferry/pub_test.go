@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 	"time"
+	"unicode/utf8"
 
 	"golang.org/x/text/encoding/unicode"
 
@@ -96,7 +97,7 @@ const nasty = "\x1b]0;title\a\u009b2J\r\n\t\x7f\u202e"
 
 func (c *call) isInert() *call {
 	c.t.Helper()
-	if out := c.stdout.String() + c.stderr.String(); strings.ContainsAny(out, "\x1b\a\u009b\r\x7f\u202e\xff") {
+	if out := c.stdout.String() + c.stderr.String(); strings.ContainsAny(out, "\x1b\a\u009b\r\x7f\u202e") || !utf8.ValidString(out) {
 		c.t.Errorf("ferry %q printed %q", c.args, out)
 	}
 	return c
