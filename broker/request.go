@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"strings"
 	"time"
 
 	"github.com/ferry/ferry/broker/driver"
@@ -147,10 +148,15 @@ func (c *Client[Request, Reply]) accept(ctx context.Context, m *Message) (err er
 	if !ok {
 		return errContextReplaced
 	}
-	if m.Type == remoteErrorType {
+	switch unread := wire.Unread(m.Headers.list); {
+	case unread != nil:
+		err = Permanent(unread)
+	case m.Type == remoteErrorType:
 		r.remote = new(RemoteError)
 		err = json.Unmarshal(m.Body, r.remote)
-	} else {
+	case strings.HasPrefix(m.Type, remoteErrorTypes):
+		err = Permanent(fmt.Errorf("the responder answered with an error of type %.40q, which is from a later Ferry: upgrade", m.Type))
+	default:
 		r.value, err = c.service.Replies.Decode(ctx, m)
 	}
 	r.done = err == nil

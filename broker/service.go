@@ -59,4 +59,7 @@ func (e *RemoteError) Is(target error) bool {
 }
 
 // remoteErrorType is the Type of a reply that holds a RemoteError, as JSON.
-const remoteErrorType = "ferry.error.v1"
+const (
+	remoteErrorType  = remoteErrorTypes + "1"
+	remoteErrorTypes = "ferry.error.v"
+)

@@ -122,11 +122,11 @@ type binding struct {
 	args amqp.Table
 }
 
-// String is stored as a digest, so it must not change.
+// String is stored as a digest, so it must not change, as %q does with Go's version of Unicode.
 func (b binding) String() string {
-	text := strconv.Quote(b.key)
+	text := strconv.QuoteToASCII(b.key)
 	for _, name := range slices.Sorted(maps.Keys(b.args)) {
-		text += fmt.Sprintf(" %q=%q", name, b.args[name])
+		text += fmt.Sprintf(" %+q=%+q", name, b.args[name])
 	}
 	return text
 }

@@ -22,6 +22,7 @@ const (
 	formatTag = "ferry-format" // marks a queue as made here, by this version of the mapping
 	groupTag  = "ferry-group"  // names the one group of a topic that is a queue
 
+	formatVersion = "1"
 	policyVersion = "2012-10-17"
 )
 
@@ -138,7 +139,7 @@ func (d *Driver) createQueue(ctx context.Context, name string, retention time.Du
 		}
 		attributes[attribute] = text
 	}
-	out, err := d.sqs.CreateQueue(ctx, &sqs.CreateQueueInput{QueueName: &name, Attributes: attributes, Tags: map[string]string{formatTag: "1"}})
+	out, err := d.sqs.CreateQueue(ctx, &sqs.CreateQueueInput{QueueName: &name, Attributes: attributes, Tags: map[string]string{formatTag: formatVersion}})
 	if c := code(err); err != nil && c != "QueueAlreadyExists" && c != "QueueNameExists" {
 		return nil, setupError("creating queue "+name, err)
 	}
@@ -181,6 +182,10 @@ func (d *Driver) tags(ctx context.Context, q *queue) (map[string]string, error) 
 	}
 	if err != nil {
 		return nil, setupError("listing the tags of queue "+q.name(), err)
+	}
+	if format := out.Tags[formatTag]; format != "" && format != formatVersion {
+		return nil, driver.Errorf(driver.ErrUnsupported, "queue %s has the tag %s=%.20q, and this Ferry reads only %s: upgrade Ferry",
+			q.name(), formatTag, format, formatVersion)
 	}
 	return out.Tags, nil
 }

@@ -12,6 +12,7 @@ import (
 
 	"github.com/ferry/ferry/broker"
 	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/broker/internal/wire"
 	"github.com/ferry/ferry/internal/backoff"
 )
 
@@ -117,6 +118,9 @@ func (b *box) walk(ctx context.Context, w walk) (err error) {
 		batch := make([]stored, len(deliveries))
 		for i := range deliveries {
 			batch[i] = b.read(b.selection, b.selection.DeadLetterTopic, &deliveries[i])
+			if err := wire.LaterFailure(batch[i].received.Headers); err != nil { // it cannot tell whose the letter is
+				return err
+			}
 		}
 		if b.queue != nil {
 			batch = t.admit(batch, w.mark)

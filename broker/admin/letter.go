@@ -143,7 +143,7 @@ func (c *Client) read(s *Selection, from string, d *driver.Delivery) stored {
 	l.Failure = broker.Failure(failure)
 	l.Message = messageOf(&l.received.Envelope, func(name string) bool { return !strings.HasPrefix(name, "ferry-dlq-") })
 	m, sum := l.Message, sha256.New()
-	fmt.Fprintf(sum, "%q %q %d %d %d %q ", m.Source, m.ID, failure.Last.UnixNano(), failure.Position.Partition, failure.Position.Offset, failure.Position.Ref)
+	fmt.Fprintf(sum, "%+q %+q %d %d %d %+q ", m.Source, m.ID, failure.Last.UnixNano(), failure.Position.Partition, failure.Position.Offset, failure.Position.Ref)
 	if m.ID == "" {
 		sum.Write(m.Body)
 	}

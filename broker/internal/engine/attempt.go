@@ -58,7 +58,9 @@ func (s *scheduler) prepare(it *item, m *Message, now time.Time, instead *outcom
 	if s.breaker != nil && m.Attempt > 1 {
 		s.refund(it, m)
 	}
-	switch early := max(until(now, m.DeliverAt), until(now, m.Retry.Due)); {
+	switch early, unread := max(until(now, m.DeliverAt), until(now, m.Retry.Due)), wire.Unread(m.Headers); {
+	case unread != nil && !cfg.Spec.Inspect:
+		*instead = s.judge(it, m, verdict.Wrap(unread, verdict.Verdict{Kind: verdict.Permanent}))
 	case !wire.Matches(cfg.Spec.Filter, m.Route):
 		instead.finished = true
 	case cfg.Spec.Inspect: // a reader of dead letters sees them all, at once

@@ -68,7 +68,7 @@ func eachRepeat(headers []driver.Header, found func(name string)) {
 }
 
 // unpacked returns the headers with the packed one spread out at the end. One
-// that cannot be read stays as it is.
+// that cannot be read stays as it is, but one of a later version is marked as unread.
 func unpacked(headers []driver.Header) []driver.Header {
 	i := 0
 	for i < len(headers) && headers[i].Name != packedHeader {
@@ -77,9 +77,14 @@ func unpacked(headers []driver.Header) []driver.Header {
 	if i == len(headers) {
 		return headers
 	}
-	text, ok := strings.CutPrefix(headers[i].Value, packedVersion+"&")
+	version, text, ok := strings.Cut(headers[i].Value, "&")
+	if number, marked := strings.CutPrefix(version, "v"); ok && marked && isLater(number) {
+		headers = slices.Clone(headers)
+		headers[i].Name = unreadPrefix + "packed"
+		return headers
+	}
 	count := strings.Count(text, "&") + 1
-	if !ok || count > 2*MaxHeaders {
+	if !ok || version != packedVersion || count > 2*MaxHeaders {
 		return headers
 	}
 	all := make([]driver.Header, 0, len(headers)+count)

@@ -44,6 +44,9 @@ func (m Message) Delivery() driver.Delivery {
 		}
 	}
 	d.Body = decodeBody(text)
+	if later := laterBody.FindString(text); later != "" {
+		d.Headers = append(d.Headers, driver.Header{Name: unreadBody, Value: later})
+	}
 	if i := slices.IndexFunc(d.Headers, func(h driver.Header) bool { return h.Name == RouteAttribute }); i >= 0 {
 		d.Route = d.Headers[i].Value
 		d.Headers = slices.Delete(d.Headers, i, i+1)

@@ -7,6 +7,7 @@ import (
 	"crypto/sha256"
 	"encoding/base64"
 	"encoding/hex"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -40,6 +41,11 @@ const (
 	loneGroup   = marker + "1:any:"
 	delayedLone = marker + "1:delay:"
 )
+
+// unreadBody marks a body in a later encoding, so that the engine refuses the message.
+const unreadBody = "ferry-unread-body"
+
+var laterBody = regexp.MustCompile(`^` + marker + `([2-9]|[1-9][0-9]{1,3}):`)
 
 // MaxPinned is what the required attributes, the packed one and the route leave.
 const MaxPinned = MaxAttributes - len(required) - 2
