@@ -23,22 +23,6 @@ func readAll(t *testing.T, p *progress, epoch int32, offsets ...int64) (delivere
 	return delivered
 }
 
-// The stored form must never change within a format version.
-func TestMetadataFormat(t *testing.T) {
-	p := restore(checkpoint{offset: 300, epoch: -1}, defaultMetadataBytes)
-	readAll(t, p, 7, 300, 301, 302, 303, 304, 305)
-	if got, want := p.checkpoint(), (checkpoint{300, 7, ""}); got != want {
-		t.Errorf("with nothing finished: %+v, want %+v", got, want)
-	}
-	for _, offset := range []int64{301, 303, 304} {
-		p.finish(offset)
-	}
-	// 300, 302 and the mark 305 are the bytes ac 02, 02, 03.
-	if got, want := p.checkpoint(), (checkpoint{300, 7, "ferry1:rAICAw"}); got != want {
-		t.Errorf("got %+v, want %+v", got, want)
-	}
-}
-
 func TestMetadataThatIsNotOursSkipsNothing(t *testing.T) {
 	for name, metadata := range map[string]string{
 		"a member ID":           "kgo-0c6f7e",

@@ -64,23 +64,3 @@ func TestTopicDescriptionsAreChecked(t *testing.T) {
 		}
 	}
 }
-
-// Groups that exist are found by these names.
-func TestNamesNeverChange(t *testing.T) {
-	group := groupScope("orders", "billing", source{})
-	for got, want := range map[string]string{
-		topicScope("orders").shards(): "ferry.v1:orders::shards",
-		group.shard(3):                "ferry.v1:orders:billing:3",
-		group.tier(time.Minute):       "ferry.v1:orders:billing:wait:60000",
-		group.bound(everything):       "ferry.v1:orders:billing:bound:a80987103c1721d340ad4f3b",
-		plainName("amq.x"):            "ferry.v1:amq.x",
-	} {
-		if got != want {
-			t.Errorf("got %s, want %s", got, want)
-		}
-	}
-	long := strings.Repeat("n", 200)
-	if name := groupScope(long, long, source{name: long}).bound(everything); len(name) > maxShortString {
-		t.Errorf("a name has %d bytes", len(name))
-	}
-}

@@ -2,7 +2,6 @@ package rabbit
 
 import (
 	"math/rand/v2"
-	"strings"
 	"testing"
 )
 
@@ -33,11 +32,5 @@ func TestMergedCursorHasWhatEitherFinished(t *testing.T) {
 				t.Fatalf("%+v merged with %+v is wrong about offset %d", a, b, offset)
 			}
 		}
-	}
-}
-
-func TestCursorOfAnotherVersionIsRefused(t *testing.T) {
-	if _, err := parseCursor([]byte(`{"v":2,"next":7}`)); err == nil || !strings.Contains(err.Error(), "version 2") {
-		t.Fatalf("got %v", err)
 	}
 }

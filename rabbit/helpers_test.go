@@ -65,6 +65,7 @@ func (h *host) admin(method, path string, body any) {
 	must(h.t, err)
 	request, err := http.NewRequestWithContext(h.ctx, method, h.server.AdminURL+"/api/"+path, strings.NewReader(string(text)))
 	must(h.t, err)
+	request.Header.Set("Content-Type", "application/json")
 	request.Close = true // the server may be restarted
 	response, err := http.DefaultClient.Do(request)
 	must(h.t, err)

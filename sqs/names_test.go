@@ -7,19 +7,6 @@ import (
 	"time"
 )
 
-func TestNamesAreStable(t *testing.T) {
-	for want, parts := range map[string][]string{
-		"orders.fifo":                                 {"orders"},
-		"eu--new_orders-v2__billing.fifo":             {"eu.new_orders-v2", "billing"},
-		"orders--billing--dlq.fifo":                   {"orders.billing.dlq"},
-		"a-b___63e5c1c455d01d5cbcbadd205443a58a.fifo": {"a__b"},
-	} {
-		if got := new(Config).queueName(parts...); got != want {
-			t.Errorf("%q is %s, want %s", parts, got, want)
-		}
-	}
-}
-
 func TestNoTwoNamesMapToOne(t *testing.T) {
 	names := []string{""}
 	for i := 0; len(names[i]) < 4; i++ {

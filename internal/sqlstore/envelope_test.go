@@ -47,19 +47,6 @@ func TestEnvelopeRoundTripsExactly(t *testing.T) {
 	}
 }
 
-func TestEnvelopeVersionOneStaysReadable(t *testing.T) {
-	const zeroTime = "\xff\xdb\x8f\xf9\xce\x03\x00"
-	stored := "\x01\x00\x01i\x01s\x01t\x01v\x01k\x01r\x01c\x01u\x01d\x01y\x02\x03" + zeroTime + zeroTime + "\x01\x01h\x01x"
-	want := &broker.Message{
-		ID: "i", Source: "s", Type: "t", Version: "v", Key: "k", Route: "r", CorrelationID: "c", CausationID: "u",
-		IdempotencyKey: "d", ContentType: "y", Time: time.Unix(1, 3).UTC(), Body: []byte("b"),
-	}
-	want.Headers.Add("h", "x")
-	if got, err := sqlstore.Decode([]byte(stored), []byte("b")); err != nil || !reflect.DeepEqual(got, want) {
-		t.Errorf("got %#v, %v", got, err)
-	}
-}
-
 func TestDamagedEnvelopeIsAnError(t *testing.T) {
 	whole := sqlstore.Encode(fullMessage(t))
 	for n := range whole {

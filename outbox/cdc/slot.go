@@ -38,13 +38,19 @@ func findSlot(ctx context.Context, pool *pgxpool.Pool, o *core.Outbox, name stri
 	if err := pool.QueryRow(ctx, query, o.Table().SQL("{table}")).Scan(&database, &schema); err != nil {
 		return nil, err
 	}
+	own, publication := slotNames(database, schema, o.Table().Name)
+	return &slot{pool, o, cmp.Or(name, own), publication}, nil
+}
+
+// slotNames is a stored format: a slot that was left behind would keep the server's log for ever.
+func slotNames(database, schema, table string) (slot, publication string) {
 	named := func(text string) string {
 		sum := sha256.Sum256([]byte(text))
 		return fmt.Sprintf("ferry_outbox_%x", sum[:8])
 	}
 	// A slot's name is the cluster's, and a publication's the database's.
-	table := schema + "\x00" + o.Table().Name
-	return &slot{pool, o, cmp.Or(name, named(database+"\x00"+table)), named(table)}, nil
+	table = schema + "\x00" + table
+	return named(database + "\x00" + table), named(table)
 }
 
 // classify hides losing a race to another replica, and marks what waiting cannot mend.

@@ -109,46 +109,6 @@ func TestEveryEnvelopeSurvivesEveryHandOff(t *testing.T) {
 	}
 }
 
-// These headers are stored in users' brokers. They may gain company, but never change.
-func TestStoredFormat(t *testing.T) {
-	e := Envelope{
-		ID: "1", Source: "shop", Type: "placed", Version: "2", Key: "k", Route: "eu", Time: noon, DeliverAt: noon, ExpiresAt: noon,
-		CorrelationID: "c", CausationID: "d", IdempotencyKey: "i", ContentType: "a/b", Headers: pairs("ce_id", "mine", "x", "a b"),
-	}
-	const at = "2030-01-02T12:00:00.000000005Z"
-	check := func(what string, got []driver.Header, want ...string) {
-		t.Helper()
-		if !slices.Equal(got, pairs(want...)) {
-			t.Errorf("%s:\n got %q\nwant %q", what, got, pairs(want...))
-		}
-	}
-	check("roomy", NewLayout(roomy).Encode(&e).Headers,
-		"ce_specversion", "1.0", "ce_id", "1", "ce_source", "shop", "ce_type", "placed", "ce_time", at, "ce_dataversion", "2",
-		"ce_route", "eu", "ce_deliverat", at, "ce_expirytime", at, "ce_correlationid", "c", "ce_causationid", "d",
-		"ce_idempotencykey", "i", "content-type", "a/b", "ferry-h-ce_id", "mine", "x", "a b")
-	check("narrow", NewLayout(narrow).Encode(&e).Headers,
-		"ce-specversion", "1.0", "ce-id", "1", "ce-source", "shop", "ce-type", "placed", "ce-time", at, "ce-dataversion", "2",
-		"ce-partitionkey", "k", "ce-route", "eu", "ce-deliverat", at, "ferry-packed",
-		"v1&ce-expirytime=2030-01-02T12%3A00%3A00.000000005Z&ce-correlationid=c&ce-causationid=d&ce-idempotencykey=i"+
-			"&ce-datacontenttype=a%2Fb&ferry-nil=1&ferry-h-ce_id=mine&x=a+b")
-
-	l, place := NewLayout(roomy), driver.Position{Partition: 3, Offset: 7}
-	foreign := &driver.Delivery{Position: driver.Position{Partition: 3, Offset: 7, Stored: noon}}
-	f := Failure{Topic: "t", Group: "g", Position: place, First: noon, Last: noon, Attempts: 5, Error: "e", Stack: "s"}
-	letter := l.ForDeadLetter(foreign, decode(l, foreign), &f).Headers
-	check("dead letter", letter, "ferry-id", "t/3/7", "ferry-time", at, "ferry-dlq-version", "1", "ferry-dlq-topic", "t",
-		"ferry-dlq-group", "g", "ferry-dlq-partition", "3", "ferry-dlq-offset", "7", "ferry-dlq-first-failed", at,
-		"ferry-dlq-last-failed", at, "ferry-dlq-attempts", "5", "ferry-dlq-error", "e", "ferry-dlq-stack", "s")
-	if got, ok := ReadFailure(letter); !ok || got != f {
-		t.Errorf("the failure reads back as %+v", got)
-	}
-	retry := Retry{Attempts: 2, Due: noon, Origin: place}
-	const text = "v1&attempts=2&due=2030-01-02T12%3A00%3A00.000000005Z&first=&offset=7&partition=3&ref="
-	if got, ok := parseRetry(text); retry.String() != text || !ok || got != retry {
-		t.Errorf("the retry is written as %q and read as %+v", retry.String(), got)
-	}
-}
-
 func TestForeignSpellingsAndNonsense(t *testing.T) {
 	d := &driver.Delivery{Route: "not a route", Position: driver.Position{Offset: -1, Ref: "r", Stored: noon}, Headers: pairs(
 		"Ce-Type", "a", "ce_type", "again", "cloudEvents:source", "s", "ce-time", "yesterday", "ce-partitionkey", "k",

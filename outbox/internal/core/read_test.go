@@ -31,13 +31,6 @@ func TestBatchIsTheLongestPrefixThatFits(t *testing.T) {
 	}
 }
 
-// Stored rows depend on these. The hash is from: printf 'orders\0o-1' | sha256sum
-func TestKeyHashNeverChanges(t *testing.T) {
-	if got := keyHash("orders", "o-1"); got != 0xa89734695a5aa1e2 || shards != 16 {
-		t.Errorf("got %#x among %d shards", got, shards)
-	}
-}
-
 func TestDedupIDTellsApartRowsWithOneSeq(t *testing.T) {
 	seen := map[string]bool{}
 	for _, r := range []row{{seq: 1}, {seq: 2}, {seq: 1, dueAt: 1}, {seq: 1, envelope: []byte("other")}} {

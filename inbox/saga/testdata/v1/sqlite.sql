@@ -1,0 +1,35 @@
+-- Version 1
+
+CREATE TABLE IF NOT EXISTS "ferry_saga_schema" (version integer NOT NULL PRIMARY KEY);
+
+-- One row for each saga. Times are Unix microseconds: due_at is when it next acts
+-- unbidden, and expires_at when one that has ended is deleted.
+CREATE TABLE "ferry_saga" (
+    name text NOT NULL,
+    id text NOT NULL,
+    status text NOT NULL,
+    progress text NOT NULL,
+    state text NOT NULL,
+    due_at integer,
+    expires_at integer,
+    PRIMARY KEY (name, id)
+);
+
+CREATE INDEX "ferry_saga_due" ON "ferry_saga" (name, due_at) WHERE due_at IS NOT NULL;
+
+CREATE INDEX "ferry_saga_expiry" ON "ferry_saga" (name, expires_at) WHERE expires_at IS NOT NULL;
+
+CREATE INDEX "ferry_saga_status" ON "ferry_saga" (name, status, id);
+
+INSERT INTO "ferry_saga_schema" (version) VALUES (1);
+
+-- Rows
+
+INSERT INTO ferry_saga (name, id, status, progress, state, due_at, expires_at) VALUES
+('order', 'compensated', 'compensated', '{"steps":[{"name":"pay","do":"failed"},{"name":"ship"}],"current":-1,"undoing":true,"cause":"pay failed: declined"}', '{"Cents":500}', NULL, 1801107599704988),
+('order', 'completed', 'completed', '{"steps":[{"name":"pay","do":"done"},{"name":"ship","do":"done"}],"current":-1}', '{"Cents":500}', NULL, 1801107599697987),
+('order', 'late', 'compensating', '{"steps":[{"name":"pay","do":"sent","commands":["refund-late"]},{"name":"ship"}],"current":0,"undoing":true,"attempts":1,"waiting":true,"cause":"cancelled: asked"}', '{"Cents":500}', 1798519199714000, NULL),
+('order', 'running', 'running', '{"steps":[{"name":"pay","do":"sent"},{"name":"ship"}],"current":0,"attempts":1,"waiting":true}', '{"Cents":500}', 1798519199680003, NULL),
+('order', 'stuck', 'stuck', '{"steps":[{"name":"pay","do":"sent","commands":["refund-stuck","refund-stuck"]},{"name":"ship"}],"current":0,"undoing":true,"attempts":2,"cause":"cancelled: asked","error":"refused"}', '{"Cents":500}', NULL, NULL),
+('order', 'undoing', 'compensating', '{"steps":[{"name":"pay","do":"done"},{"name":"ship","do":"sent","undone":true,"commands":["recall-undoing"]}],"current":0,"undoing":true,"attempts":1,"waiting":true,"cause":"cancelled: asked"}', '{"Cents":500}', 1798519199707000, NULL),
+('order', 'void', 'compensating', '{"steps":[{"name":"pay","do":"done","void":["refund-void"]},{"name":"ship"}],"current":0,"undoing":true,"attempts":1,"waiting":true,"cause":"cancelled: asked"}', '{"Cents":500}', 1798519199731984, NULL);

@@ -1,0 +1,67 @@
+-- Version 1
+
+CREATE TABLE IF NOT EXISTS "ferry_inbox_schema" (version integer NOT NULL PRIMARY KEY);
+
+-- One row for each message that has been dealt with. Times are Unix microseconds.
+CREATE TABLE "ferry_inbox" (
+    id blob NOT NULL PRIMARY KEY,
+    expires_at integer NOT NULL
+) WITHOUT ROWID;
+
+CREATE INDEX "ferry_inbox_expiry" ON "ferry_inbox" (expires_at);
+
+-- One row for each parked key. due_at is null until the key is redriven.
+CREATE TABLE "ferry_inbox_keys" (
+    id blob NOT NULL PRIMARY KEY,
+    subscription blob NOT NULL,
+    topic text NOT NULL,
+    group_name text NOT NULL,
+    message_key blob,
+    last_seq integer NOT NULL,
+    due_at integer
+);
+
+CREATE INDEX "ferry_inbox_keys_due" ON "ferry_inbox_keys" (subscription, due_at);
+
+-- The messages of parked keys. One that has failed is held, and stops a redrive.
+CREATE TABLE "ferry_inbox_parked" (
+    id blob NOT NULL PRIMARY KEY,
+    key_id blob NOT NULL,
+    seq integer NOT NULL,
+    held integer NOT NULL,
+    parked_at integer NOT NULL,
+    message_id text NOT NULL,
+    history text NOT NULL,
+    envelope blob NOT NULL,
+    body blob
+);
+
+CREATE UNIQUE INDEX "ferry_inbox_parked_order" ON "ferry_inbox_parked" (key_id, seq);
+
+INSERT INTO "ferry_inbox_schema" (version) VALUES (1);
+
+-- Rows
+
+INSERT INTO ferry_inbox (id, expires_at) VALUES
+(X'61776b7761726481fadeec4aee052cfde4e33a22c29e8daadcf58e99b7e749d1', 9682515599047015),
+(X'656d7074790cbf812a22c4f230b3a75100ab01f3fe506d7e73e539d2d24b2cab', 9682515599040980),
+(X'66756c6cab76ad84c62914219317d72f8e278dcfb08bb32e944d9dd03e108436', 9682515599035991),
+(X'6c65747465725735b93dc1cd320c0a38f115dda8685758959d3ed2ee7ead1c14', 9682515599075017),
+(X'70616964c39ee8cf53699c3aa0b55902ee938eee9f1b334f7de94d329cbdf562', 9682515599047015),
+(X'726566756e646564c0be2e91df08a38ce62eef9b62f5e0404a191a49763db50d', 9682515599070994),
+(X'726566756e64e709cce757be5d8913466a9a856497830c0bd09cdd341c044f27', 9682515599070994),
+(X'7365636f6e64e0119fb599d5156e4c7915ddb2e085d888db45c5bac5da4df8ab', 9682515599062988),
+(X'746f6d6273746f6e65feba1871b750452fed505c840fa034a84cbe37d635298f', 9682515599055987);
+
+INSERT INTO ferry_inbox_keys (id, subscription, topic, group_name, message_key, last_seq, due_at) VALUES
+(X'4cfffc57728acbd8c63fc92fb264d166c2a87afb1c7d5534ac79246f5c85a2c3', X'ae741e6f3b9e0b5c7796e4880adf1d7ac6b3327eb47b622bb14427539a61d1ac', 'shop.orders', 'billing', X'626c616e6b', 1, NULL),
+(X'7a1b100d181cf170e2ea9ecf96d7845be4fffaab40f84f06222f25f34b48837c', X'ae741e6f3b9e0b5c7796e4880adf1d7ac6b3327eb47b622bb14427539a61d1ac', 'shop.orders', 'billing', X'd0bad0bbd18ed18720f09f9880', 1, NULL),
+(X'937846959bb013ece67bef6d55f35560a7f44df306af50f0b6d253937d518cd9', X'ae741e6f3b9e0b5c7796e4880adf1d7ac6b3327eb47b622bb14427539a61d1ac', 'shop.orders', 'billing', X'637573746f6d65722d37', 2, NULL),
+(X'a9e35124a6e6fd488a020d05d2dbf61706e9c1006615595f9779eb9847307e58', X'ae741e6f3b9e0b5c7796e4880adf1d7ac6b3327eb47b622bb14427539a61d1ac', 'shop.orders', 'billing', X'676f6e65', 1, NULL);
+
+INSERT INTO ferry_inbox_parked (id, key_id, seq, held, parked_at, message_id, history, envelope, body) VALUES
+(X'61776b7761726481fadeec4aee052cfde4e33a22c29e8daadcf58e99b7e749d1', X'7a1b100d181cf170e2ea9ecf96d7845be4fffaab40f84f06222f25f34b48837c', 1, 1, 1577934299054016, 'awkward', '{"partition":2,"offset":0,"stored":1577934299024755,"first_failed":1577934299038595,"last_failed":1577934299038595,"attempts":1,"error":"declined","stack":"main.bill"}', X'01000761776b776172640a6120226222203130302500000dd0bad0bbd18ed18720f09f98800000000000caf6eae00b06ffdb8ff9ce0300ffdb8ff9ce03000603686f70013103686f7001320563655f6964046d696e6505627974657304c3a900ff05626c616e6b0004626f647903263d2b', X'00ff0a'),
+(X'656d7074790cbf812a22c4f230b3a75100ab01f3fe506d7e73e539d2d24b2cab', X'4cfffc57728acbd8c63fc92fb264d166c2a87afb1c7d5534ac79246f5c85a2c3', 1, 1, 1577934299040980, 'empty', '{"partition":1,"offset":2,"stored":1577934299024755,"first_failed":1577934299027316,"last_failed":1577934299027316,"attempts":1,"error":"declined","stack":"main.bill"}', X'010005656d7074790473686f70000005626c616e6b0000000000caf6eae00b06ffdb8ff9ce0300ffdb8ff9ce030000', X''),
+(X'66756c6cab76ad84c62914219317d72f8e278dcfb08bb32e944d9dd03e108436', X'937846959bb013ece67bef6d55f35560a7f44df306af50f0b6d253937d518cd9', 1, 1, 1577934299040015, 'full', '{"partition":1,"offset":0,"stored":1577934299024755,"first_failed":1577934299026859,"last_failed":1577934299026859,"attempts":1,"error":"declined","stack":"main.bill"}', X'01000466756c6c0473686f700c6f726465722e706c6163656401320a637573746f6d65722d370665752e6e657704666c6f77056361757365046f6e6365106170706c69636174696f6e2f6a736f6ecaf6eae00b06eaaeebe00b06cacaaeaedf0106010674656e616e740461636d65', X'7b2263656e7473223a3530307d'),
+(X'7365636f6e64e0119fb599d5156e4c7915ddb2e085d888db45c5bac5da4df8ab', X'937846959bb013ece67bef6d55f35560a7f44df306af50f0b6d253937d518cd9', 2, 0, 1577934299067011, 'second', '{"partition":1,"offset":1,"stored":1577934299024755}', X'0101067365636f6e640473686f7000000a637573746f6d65722d370000000000caf6eae00b06ffdb8ff9ce0300ffdb8ff9ce030000', X''),
+(X'746f6d6273746f6e65feba1871b750452fed505c840fa034a84cbe37d635298f', X'a9e35124a6e6fd488a020d05d2dbf61706e9c1006615595f9779eb9847307e58', 1, 1, 1577934299059005, 'tombstone', '{"partition":2,"offset":1,"stored":1577934299024755,"first_failed":1577934299047163,"last_failed":1577934299047163,"attempts":1,"error":"declined","stack":"main.bill"}', X'010109746f6d6273746f6e650473686f70000004676f6e650000000000caf6eae00b06ffdb8ff9ce0300ffdb8ff9ce030000', X'');

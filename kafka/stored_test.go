@@ -1,0 +1,106 @@
+package kafka
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kadm"
+	"github.com/twmb/franz-go/pkg/kgo"
+
+	"github.com/ferry/ferry/internal/golden"
+	"github.com/ferry/ferry/internal/golden/sample"
+	"github.com/ferry/ferry/internal/servers"
+)
+
+func TestStoredNames(t *testing.T) {
+	g := &group{id: groupID("orders", "billing")}
+	s := golden.New("names", "group", g.id, "note", g.id+noteSuffix, "cursors", cursorTopic("orders.billing.dlq"),
+		"cursor-key", g.cursorKey(topic{id: [16]byte{1, 2}}, 3), "marks", (&letterLog{reader: g}).marksKey().id, "removed-tag", removedTag,
+		"hashed", privateTopics("orders", "eu.billing")[0], "long", privateTopics(strings.Repeat("n", 200), "billing")[0])
+	for _, name := range privateTopics("orders", "billing") {
+		s.Add("private", name)
+	}
+	golden.Check(t, "v1/names.txt", s)
+}
+
+// Of the offsets from 300 to 305, these are finished: 301, 303 and 304.
+func TestStoredCommit(t *testing.T) {
+	p := restore(checkpoint{offset: 300, epoch: -1}, defaultMetadataBytes)
+	readAll(t, p, 7, 300, 301, 302, 303, 304, 305)
+	if got, want := p.checkpoint(), (checkpoint{300, 7, ""}); got != want {
+		t.Errorf("with nothing finished: %+v, want %+v", got, want)
+	}
+	for _, offset := range []int64{301, 303, 304} {
+		p.finish(offset)
+	}
+	c := p.checkpoint()
+	value, err := json.Marshal(cursor{c.offset, c.epoch, c.metadata})
+	sample.Must(t, err)
+	golden.Check(t, "v1/commit.txt", golden.New("commit", "metadata", c.metadata, "cursor", string(value)))
+
+	stored := golden.Read(t, "v1/commit.txt")[0]
+	var saved cursor
+	sample.Must(t, json.Unmarshal(stored.Bytes("cursor"), &saved))
+	for _, c := range []checkpoint{{300, 7, stored.Get("metadata")}, {saved.Offset, saved.Epoch, saved.Metadata}} {
+		if got := readAll(t, restore(c, defaultMetadataBytes), 7, 300, 301, 302, 303, 304, 305); !slices.Equal(got, []int64{300, 302, 305}) {
+			t.Errorf("after %+v it delivers %v", c, got)
+		}
+	}
+}
+
+func TestStoredTopic(t *testing.T) {
+	t.Parallel()
+	server := servers.Shared(t, servers.Kafka)
+	connect := func(t *testing.T, opts ...kgo.Opt) (context.Context, *kgo.Client) {
+		client, err := kgo.NewClient(append(opts, kgo.SeedBrokers(server.Addr), kgo.RecordPartitioner(kgo.ManualPartitioner()),
+			kgo.MetadataMinAge(50*time.Millisecond), kgo.UnknownTopicRetries(-1))...)
+		sample.Must(t, err)
+		t.Cleanup(client.Close)
+		ctx, cancel := context.WithTimeout(t.Context(), 2*time.Minute)
+		t.Cleanup(cancel)
+		return ctx, client
+	}
+	sample.Native{
+		URL: server.URL, Params: "partitions=5",
+		Dump: func(t *testing.T, p sample.Place) (all []golden.Section) {
+			ctx, client := connect(t, kgo.ConsumeTopics(p.Topic()))
+			for len(all) < len(sample.Messages()) {
+				fetches := client.PollFetches(ctx)
+				sample.Must(t, ctx.Err())
+				for _, r := range fetches.Records() {
+					s := golden.New("record", "key", string(r.Key), "partition-of-5", fmt.Sprint(r.Partition))
+					for _, h := range r.Headers {
+						s.Add("header:"+h.Key, string(h.Value))
+					}
+					if r.Value != nil {
+						s.Add("value", string(r.Value))
+					}
+					all = append(all, s)
+				}
+			}
+			return all
+		},
+		Restore: func(t *testing.T, p sample.Place, stored []golden.Section) {
+			ctx, client := connect(t)
+			for _, name := range []string{p.Topic() + ".billing.dlq", p.Topic()} {
+				_, err := kadm.NewClient(client).CreateTopic(ctx, 5, -1, nil, name)
+				sample.Must(t, err)
+			}
+			for _, s := range stored {
+				partition, err := strconv.ParseInt(s.Get("partition-of-5"), 10, 32)
+				sample.Must(t, err)
+				r := &kgo.Record{Topic: p.Topic(), Partition: int32(partition), Key: s.Bytes("key"), Value: s.Bytes("value")}
+				for _, h := range s.Under("header:") {
+					r.Headers = append(r.Headers, kgo.RecordHeader{Key: h.Name, Value: []byte(h.Value)})
+				}
+				sample.Must(t, client.ProduceSync(ctx, r).FirstErr())
+			}
+		},
+	}.Run(t)
+}

@@ -1,0 +1,86 @@
+package pulsar
+
+import (
+	"context"
+	"fmt"
+	"net/http"
+	"strings"
+	"testing"
+	"time"
+
+	native "github.com/apache/pulsar-client-go/pulsar"
+	"github.com/apache/pulsar-client-go/pulsar/log"
+
+	"github.com/ferry/ferry/internal/golden"
+	"github.com/ferry/ferry/internal/golden/sample"
+	"github.com/ferry/ferry/internal/servers"
+)
+
+func TestStoredNames(t *testing.T) {
+	d := &Driver{}
+	d.cfg.Namespace = "public/default"
+	names := golden.New("names", "topic", d.topicName("shop.orders"), "private", d.privateName("shop.orders", "billing"),
+		"escaped", escape("__a"), "escaped", escape("pulsar.a"), "escaped", escape("a-partition-1"),
+		"keeper", keeperSubscription, "note", noteProperty, "key-header", KeyHeader, "time-header", EventTimeHeader)
+	hashes := golden.New("hashes", "key", "ключ 😀")
+	for _, name := range []string{"java", "go", "murmur3"} {
+		hashes.Add(name, fmt.Sprint(partitioners[name]("ключ 😀")))
+	}
+	golden.Check(t, "v1/names.txt", names, hashes)
+}
+
+func TestStoredTopic(t *testing.T) {
+	t.Parallel()
+	server := servers.Shared(t, servers.Pulsar)
+	client, err := native.NewClient(native.ClientOptions{URL: "pulsar://" + server.Addr, Logger: log.DefaultNopLogger(), OperationTimeout: 2 * time.Minute})
+	sample.Must(t, err)
+	t.Cleanup(client.Close)
+	ctx, cancel := context.WithTimeout(t.Context(), 4*time.Minute)
+	t.Cleanup(cancel)
+	sample.Native{
+		URL: server.URL, Params: "partitions=3",
+		// Reading as the group's subscription, from its end if it is new, pins that name too.
+		Dump: func(t *testing.T, p sample.Place) (all []golden.Section) {
+			consumer, err := client.Subscribe(native.ConsumerOptions{Topic: p.Topic(), SubscriptionName: sample.Group, Type: native.Failover})
+			sample.Must(t, err)
+			defer consumer.Close()
+			for range sample.Messages() {
+				m, err := consumer.Receive(ctx)
+				sample.Must(t, err)
+				s := golden.New("message", "topic", m.Topic(), "key", m.Key())
+				if m.Payload() != nil {
+					s.Add("payload", string(m.Payload()))
+				}
+				for name, value := range m.Properties() {
+					s.Add("property:"+name, value)
+				}
+				all = append(all, s.Sorted())
+			}
+			return all
+		},
+		Restore: func(t *testing.T, p sample.Place, stored []golden.Section) {
+			for _, path := range []string{"/partitions", ".billing.dlq/partitions", "/subscription/billing"} {
+				body := map[string]string{"/partitions": "3", ".billing.dlq/partitions": "1"}[path]
+				request, err := http.NewRequestWithContext(ctx, http.MethodPut, server.AdminURL+"/admin/v2/persistent/public/default/"+p.Topic()+path, strings.NewReader(body))
+				sample.Must(t, err)
+				request.Header.Set("Content-Type", "application/json")
+				response, err := http.DefaultClient.Do(request)
+				sample.Must(t, err)
+				if response.Body.Close(); response.StatusCode >= 300 {
+					t.Fatalf("PUT %s: %s", path, response.Status)
+				}
+			}
+			for _, s := range stored {
+				producer, err := client.CreateProducer(native.ProducerOptions{Topic: s.Get("topic"), DisableBatching: true})
+				sample.Must(t, err)
+				m := &native.ProducerMessage{Key: s.Get("key"), Payload: s.Bytes("payload"), Properties: map[string]string{}}
+				for _, f := range s.Under("property:") {
+					m.Properties[f.Name] = f.Value
+				}
+				_, err = producer.Send(ctx, m)
+				producer.Close()
+				sample.Must(t, err)
+			}
+		},
+	}.Run(t)
+}

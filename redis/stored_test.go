@@ -1,0 +1,149 @@
+package redis
+
+import (
+	"fmt"
+	"reflect"
+	"strings"
+	"testing"
+	"time"
+
+	goredis "github.com/redis/go-redis/v9"
+
+	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/golden"
+	"github.com/ferry/ferry/internal/golden/sample"
+	"github.com/ferry/ferry/internal/servers"
+	"github.com/ferry/ferry/middleware"
+)
+
+func TestStoredNames(t *testing.T) {
+	own, existing := ownTopic("shop.orders", 3), existingTopic("legacy", Topic{Name: "app:{eu}:events"})
+	golden.Check(t, "v1/names.txt", golden.New("names",
+		"delayed", own.streams[1].delayed, "bell", own.bell, "group-bell", own.private("billing").bell,
+		"note", (&group{topic: own, source: source{group: "billing"}}).noteKey(), "note-field", noteField, "placeholder", placeholderField,
+		"existing-delayed", existing.streams[0].delayed, "existing-private", existing.private("billing").streams[0].key,
+		"headers-channel", headersChannel("shop.orders"), "reply-channel", replyChannel("orders.replies", "address")))
+}
+
+func TestStoredPubSubFrameAndReplies(t *testing.T) {
+	r := &driver.Record{Headers: golden.New("", "ce-id", "1", "x", "a b&c").Fields, Body: []byte("one\ntwo")}
+	golden.Check(t, "v1/channels.txt", golden.New("payloads",
+		"frame", string(frame(r)), "reply", string(encodeReply(r)), "nil-reply", string(encodeReply(&driver.Record{Headers: r.Headers}))))
+
+	stored := golden.Read(t, "v1/channels.txt")[0]
+	want := func(d driver.Delivery, body []byte) {
+		t.Helper()
+		if !reflect.DeepEqual(d.Headers, r.Headers) || !reflect.DeepEqual(d.Body, body) {
+			t.Errorf("it reads as %+v", d)
+		}
+	}
+	want((&pairing{stored.Get("frame")}).deliver(string(r.Body)), r.Body)
+	for name, body := range map[string][]byte{"reply": r.Body, "nil-reply": nil} {
+		d, _ := decodeReply(stored.Get(name))
+		want(d, body)
+		if _, ok := decodeReply(strings.Replace(stored.Get(name), "v1", "v2", 1)); ok {
+			t.Errorf("a later %s was read", name)
+		}
+	}
+}
+
+func plainClient(t *testing.T, url string) *goredis.Client {
+	t.Helper()
+	opts, err := goredis.ParseURL(url)
+	sample.Must(t, err)
+	opts.ReadTimeout = time.Minute
+	client := goredis.NewClient(opts)
+	t.Cleanup(func() { _ = client.Close() })
+	return client
+}
+
+func TestStoredKeys(t *testing.T) {
+	t.Parallel()
+	url, p := servers.Shared(t, servers.Redis).URL, sample.NewPlace()
+	ctx, client, stored := t.Context(), plainClient(t, url), golden.Read(t, "v1/keys.txt")
+	for name, want := range map[string]middleware.KeyState{"done": middleware.KeyDone, "held": middleware.KeyAcquired} {
+		sample.Must(t, client.Set(ctx, stored[0].Get("prefix")+p.Word()+name, stored[0].Get(name), time.Hour).Err())
+		if got, err := NewIdempotencyStore(client).Acquire(ctx, p.Word()+name, "token", time.Minute); got != want {
+			t.Errorf("a key that is %s gave %v, %v", name, got, err)
+		}
+	}
+	sample.Must(t, client.Set(ctx, stored[0].Get("prefix")+p.Word(), stored[0].Get("held"), time.Hour).Err())
+	if got, err := NewIdempotencyStore(client).Acquire(ctx, p.Word(), "another", time.Minute); got != middleware.KeyBusy {
+		t.Errorf("another's key gave %v, %v", got, err)
+	}
+
+	// The older member holds shard 0 of 2 for good, so this one reads the delayed entry only if it takes shard 1.
+	bus := sample.Open(t, url, "shards=2", true)
+	reader, base := sample.Subscribe(t, bus, p.Topic()), "ferry:v1:{"+p.Topic()+"}"
+	for _, f := range stored[1].Under("field:") {
+		sample.Must(t, client.HSet(ctx, base+":group:billing:leases", f.Name, f.Value).Err())
+	}
+	sample.Must(t, client.ZAdd(ctx, base+":1/2:delayed", goredis.Z{Score: 1, Member: stored[2].Get("member")}).Err())
+	if m := reader.Start().Take(1)[0]; m.ID != "delayed" || string(m.Body) != "hi" {
+		t.Errorf("the delayed entry reads as %+v", m)
+	}
+	held := map[string]int{}
+	for _, lease := range client.HGetAll(ctx, base+":group:billing:leases").Val() {
+		_, place, _ := strings.Cut(lease, " ")
+		held[place]++
+	}
+	if held["ordered -1"] != 2 || held["ordered 0"] != 1 || held["ordered 1"] != 1 {
+		t.Errorf("beside an older member the leases are %v", held)
+	}
+}
+
+func TestStoredTopic(t *testing.T) {
+	t.Parallel()
+	url := servers.Shared(t, servers.Redis).URL
+	sample.Native{
+		URL: url, Params: "shards=3&retention=24h&max_length=1000",
+		Dump: func(t *testing.T, p sample.Place) (all []golden.Section) {
+			ctx, client := t.Context(), plainClient(t, url)
+			for _, key := range client.Keys(ctx, "*"+p.Word()+"*").Val() {
+				s := golden.New("1 "+client.Type(ctx, key).Val(), "key", key)
+				if s.Kind == "1 hash" {
+					for name, value := range client.HGetAll(ctx, key).Val() {
+						s.Add("field:"+name, value)
+					}
+					all = append(all, s.Sorted())
+					continue
+				}
+				for _, g := range client.XInfoGroups(ctx, key).Val() {
+					s.Add("group:name", g.Name)
+				}
+				all = append(all, s)
+				entries, err := client.Do(ctx, "xrange", key, "-", "+").Slice() // a map would lose repeated fields
+				sample.Must(t, err)
+				for _, entry := range entries {
+					s, fields := golden.New("2 entry", "key", key), entry.([]any)[1].([]any)
+					for i := 0; i < len(fields); i += 2 {
+						s.Add(fmt.Sprint("field:", fields[i]), fmt.Sprint(fields[i+1]))
+					}
+					all = append(all, s)
+				}
+			}
+			return all
+		},
+		Restore: func(t *testing.T, _ sample.Place, stored []golden.Section) {
+			ctx, client := t.Context(), plainClient(t, url)
+			for _, s := range stored {
+				var fields []string
+				for _, f := range s.Under("field:") {
+					fields = append(fields, f.Name, f.Value)
+				}
+				switch key := s.Get("key"); s.Kind {
+				case "1 hash":
+					sample.Must(t, client.HSet(ctx, key, fields).Err())
+				case "1 stream":
+					sample.Must(t, client.XGroupCreateMkStream(ctx, key, "maker", "0").Err())
+					sample.Must(t, client.XGroupDestroy(ctx, key, "maker").Err())
+					for _, g := range s.Under("group:") {
+						sample.Must(t, client.XGroupCreate(ctx, key, g.Value, "0").Err())
+					}
+				default:
+					sample.Must(t, client.XAdd(ctx, &goredis.XAddArgs{Stream: key, Values: fields}).Err())
+				}
+			}
+		},
+	}.Run(t)
+}
