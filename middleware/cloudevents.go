@@ -9,6 +9,7 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"unicode/utf8"
 
 	"github.com/ferry/ferry/broker"
 )
@@ -16,9 +17,14 @@ import (
 // maxAttributes bounds the work that one event can ask for.
 const maxAttributes = 256
 
+const attributeLetters = "abcdefghijklmnopqrstuvwxyz0123456789"
+
+// coreMembers are those of an event that are neither optionalAttributes nor extensions.
+var coreMembers = []string{"specversion", "id", "source", "type", "time", "expirytime", "data", "data_base64"}
+
 // StructuredCloudEvents is CloudEvents 1.0 in its JSON format. Any body survives:
 // JSON as data, anything else as data_base64. Events in binary mode are read too.
-// Other attributes arrive as headers with the prefix "ce_", as they do from Kafka.
+// Other attributes are headers with the prefix "ce_", as in binary mode on Kafka.
 func StructuredCloudEvents() Layout { return cloudEvents{} }
 
 type cloudEvents struct{}
@@ -56,6 +62,7 @@ func (cloudEvents) wrap(m *broker.Message) error {
 	for _, a := range optionalAttributes(m) {
 		d.text(a.name, *a.field)
 	}
+	moveExtensions(m, &d)
 	if declaresJSON(m.ContentType) && isJSON(m.Body, 1) && len(bytes.TrimSpace(m.Body)) == len(m.Body) {
 		d.raw("data", m.Body)
 	} else {
@@ -63,6 +70,27 @@ func (cloudEvents) wrap(m *broker.Message) error {
 	}
 	m.Body, m.ContentType = d.appendTo(nil), "application/cloudevents+json"
 	return d.err
+}
+
+// moveExtensions turns headers such as ce_subject into attributes, since an SDK reads only the
+// body. A header that would not come back exactly as it is stays where it is.
+func moveExtensions(m *broker.Message, d *draft) {
+	values := map[string][]string{}
+	for header, value := range m.Headers.All() {
+		if name, ok := strings.CutPrefix(header, "ce_"); ok && name != "" && strings.Trim(name, attributeLetters) == "" {
+			values[name] = append(values[name], value)
+		}
+	}
+	for _, a := range optionalAttributes(m) {
+		delete(values, a.name)
+	}
+	for _, name := range slices.Sorted(maps.Keys(values)) {
+		v, room := values[name], len(d.children) < maxAttributes-1 // the data is still to come
+		if room && len(v) == 1 && v[0] != "" && utf8.ValidString(v[0]) && !slices.Contains(coreMembers, name) {
+			d.text(name, v[0])
+			m.Headers.Del("ce_" + name)
+		}
+	}
 }
 
 func (cloudEvents) unwrap(m *broker.Message) error {
@@ -96,7 +124,7 @@ func (cloudEvents) unwrap(m *broker.Message) error {
 	if m.Body, err = eventData(o, m.ContentType); err != nil {
 		return err
 	}
-	for _, name := range []string{"specversion", "id", "source", "type", "time", "expirytime", "data", "data_base64"} {
+	for _, name := range coreMembers {
 		delete(o.members, name)
 	}
 	for _, name := range slices.Sorted(maps.Keys(o.members)) {

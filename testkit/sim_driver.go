@@ -81,7 +81,7 @@ func (s *simSender) sendOne(r driver.Record) (stored bool, err error) {
 	sim := s.process.sim
 	store := func() error { return errors.Join(s.Sender.Send(sim.ctx, []driver.Record{r})...) }
 	id := ""
-	if i := slices.IndexFunc(r.Headers, func(h driver.Header) bool { return h.Name == "ce_id" }); i >= 0 {
+	if i := slices.IndexFunc(r.Headers, func(h driver.Header) bool { return h.Name == "ce_id" || h.Name == "ce-id" }); i >= 0 {
 		id = r.Headers[i].Value
 	}
 	// Asking by cause means that sending costs a handler at most one attempt for each topic.

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"fmt"
+	"strings"
 	"time"
 	"unsafe"
 
@@ -55,10 +56,13 @@ func (l *Layout) Encode(e *Envelope) driver.Record {
 			count++
 		}
 	}
-	headers := make([]driver.Header, 0, count)
+	headers, names := make([]driver.Header, 0, count), &l.names
+	if strings.HasPrefix(e.ContentType, "application/cloudevents") {
+		names = &l.structured
+	}
 	for f, v := range &values {
 		if v != "" {
-			headers = append(headers, driver.Header{Name: l.names[f], Value: v})
+			headers = append(headers, driver.Header{Name: names[f], Value: v})
 		}
 	}
 	if e.Body == nil && !l.binding.NativeNil {

@@ -145,16 +145,19 @@ func needsEscape(name string) bool {
 type Layout struct {
 	binding driver.Binding
 	names   [len(attributes)]string
+	// structured are the names beside an event in structured mode. The CloudEvents SDK
+	// for Python takes any ce_ header on Kafka to mean binary mode, whatever the content type.
+	structured [len(attributes)]string
 }
 
 // NewLayout prepares the header names of a binding.
 func NewLayout(b driver.Binding) *Layout {
 	l := &Layout{binding: b}
 	for f, attribute := range attributes {
-		l.names[f] = b.Prefix + attribute
+		l.names[f], l.structured[f] = b.Prefix+attribute, strings.Replace(b.Prefix, "ce_", "ce-", 1)+attribute
 	}
 	if b.ContentType != "" {
-		l.names[contentTypeField] = b.ContentType
+		l.names[contentTypeField], l.structured[contentTypeField] = b.ContentType, b.ContentType
 	}
 	return l
 }
