@@ -104,7 +104,7 @@ func (t Topic[T]) BatchHandler(fn func(context.Context, []T) error) BatchHandler
 	return func(ctx context.Context, batch []*Message) error {
 		results, values, places := make(Results, len(batch)), make([]T, 0, len(batch)), make([]int, 0, len(batch))
 		for i, m := range batch {
-			v, err := t.Decode(ContextFor(ctx, m), m)
+			v, err := t.receive(ContextFor(ctx, m), m)
 			if results[i] = err; err == nil {
 				values, places = append(values, v), append(places, i)
 			}

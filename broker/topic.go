@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/ferry/ferry/broker/internal/lineage"
 	"github.com/ferry/ferry/broker/internal/send"
 )
 
@@ -18,6 +19,9 @@ type Topic[T any] struct {
 	Key func(T) string
 	// Codec is JSON if nil.
 	Codec Codec
+	// Previous, from Upcast, lets the topic read its earlier versions too. It then
+	// refuses any version that is not declared.
+	Previous *Upcaster[T]
 }
 
 // PublishOption sets a field of a typed message after it has been encoded.
@@ -76,8 +80,11 @@ func (t Topic[T]) Encode(ctx context.Context, v T) (*Message, error) {
 
 // Decode reads a message's value. It fails permanently on another Type, and on
 // a body that cannot be decoded unless the codec gave a verdict of its own. It
-// accepts a message with no Type, and any Version.
+// accepts a message with no Type, and any Version unless Previous is set.
 func (t Topic[T]) Decode(ctx context.Context, m *Message) (T, error) {
+	if t.Previous != nil && !(kind{m.Type, m.Version}).fits(t.Type, t.Version) {
+		return t.upcast(ctx, m)
+	}
 	var v, zero T
 	if m.Type != "" && t.Type != "" && m.Type != t.Type {
 		return zero, Permanent(fmt.Errorf("the message's Type is %.100q, not %q: use Mux for a topic of several types", m.Type, t.Type))
@@ -91,7 +98,7 @@ func (t Topic[T]) Decode(ctx context.Context, m *Message) (T, error) {
 // Handler adapts a typed function. DeliveryFrom gives it the envelope.
 func (t Topic[T]) Handler(fn func(context.Context, T) error) Handler {
 	return func(ctx context.Context, m *Message) error {
-		v, err := t.Decode(ctx, m)
+		v, err := t.receive(ctx, m)
 		if err != nil {
 			return err
 		}
@@ -99,34 +106,45 @@ func (t Topic[T]) Handler(fn func(context.Context, T) error) Handler {
 	}
 }
 
-// Case is one Type and Version of a Mux, with its handler.
+// Case is one Type and Version of a Mux, and any that it upcasts, with its handler.
 type Case struct {
-	kind    kind
-	handler Handler
+	versions []lineage.Version
+	handler  Handler
 }
 
 type kind struct{ typ, version string }
 
 // On makes the topic's case for a Mux.
 func (t Topic[T]) On(fn func(context.Context, T) error) Case {
-	return Case{kind{t.Type, t.Version}, t.Handler(fn)}
+	return Case{t.versions(), t.Handler(fn)}
 }
 
-// Mux picks a handler by Type and Version. A case with no Version takes the
-// versions that no other does. Anything else goes to fallback, or is dead-lettered
-// if that is nil. Mux panics if two cases are the same.
+// Mux picks a handler by Type and Version. A case with no Version and no
+// Previous takes the versions that no other does. Anything else goes to fallback,
+// or is dead-lettered if that is nil. Mux panics if two cases overlap.
 func Mux(fallback Handler, cases ...Case) Handler {
 	handlers := make(map[kind]Handler, len(cases))
+	anyVersion := map[string]Handler{}
 	for _, c := range cases {
-		if _, taken := handlers[c.kind]; taken {
-			panic(fmt.Sprintf("ferry: Mux has two cases for Type %q, Version %q", c.kind.typ, c.kind.version))
+		for _, v := range c.versions {
+			k := kind{v.Type, v.Version}
+			if _, taken := handlers[k]; taken {
+				panic(fmt.Sprintf("ferry: Mux has two cases for Type %q, Version %q", k.typ, k.version))
+			}
+			handlers[k] = c.handler
 		}
-		handlers[c.kind] = c.handler
+		if len(c.versions) == 1 && c.versions[0].Version == "" {
+			anyVersion[c.versions[0].Type] = c.handler
+		}
 	}
+	declares := func(k kind) bool { return handlers[k] != nil }
 	return func(ctx context.Context, m *Message) error {
+		if err := skipOtherCopy(ctx, m, declares); err != nil {
+			return err
+		}
 		h := handlers[kind{m.Type, m.Version}]
 		if h == nil {
-			h = handlers[kind{m.Type, ""}]
+			h = anyVersion[m.Type]
 		}
 		if h == nil {
 			h = fallback

@@ -2,6 +2,7 @@ package engine
 
 import (
 	"context"
+	"errors"
 	"log/slog"
 	"time"
 
@@ -192,6 +193,9 @@ var steps = [...]struct {
 
 func (s *scheduler) report(e *Event) {
 	log, step := s.consumer.log, steps[e.Step]
+	if e.Step == Discarded && errors.Is(e.Err, verdict.ErrOtherCopy) {
+		step.level = slog.LevelDebug
+	}
 	if log.Enabled(s.ctx, step.level) {
 		attrs := []slog.Attr{slog.String("id", e.Message.ID), slog.Int("attempt", e.Message.Attempt)}
 		if e.Err != nil {

@@ -23,6 +23,9 @@ const (
 	RetryAfter
 )
 
+// ErrOtherCopy is the cause of a Discard that is routine, and so is logged only for debugging.
+var ErrOtherCopy = errors.New("the event was published in two versions, and this handler takes the other copy")
+
 // Verdict is a Kind and, for Defer and RetryAfter, its wait.
 type Verdict struct {
 	Kind  Kind
