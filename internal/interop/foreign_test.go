@@ -3,6 +3,7 @@ package interop
 import (
 	"bytes"
 	"context"
+	"fmt"
 	"os/exec"
 	"path/filepath"
 	"strings"
@@ -44,4 +45,45 @@ func run(t *testing.T, input string, args ...string) string {
 		t.Fatalf("%s: %v\n%s%s", filepath.Base(args[0]), err, &stdout, &stderr)
 	}
 	return stdout.String()
+}
+
+// java returns the command line that compiles and runs a source file. Each
+// dependency is group:artifact:version, and name is their directory's in the cache.
+func java(t *testing.T, source, name string, dependencies ...string) []string {
+	t.Helper()
+	pom := "<dependencies>"
+	for _, dependency := range append(dependencies, "org.slf4j:slf4j-simple:1.7.36") {
+		part := strings.Split(dependency, ":")
+		pom += fmt.Sprintf("<dependency><groupId>%s</groupId><artifactId>%s</artifactId><version>%s</version></dependency>", part[0], part[1], part[2])
+	}
+	classPath, err := servers.Jars(t.Context(), "interop-"+name, pom+"</dependencies>")
+	succeed(t, err)
+	return []string{
+		"java", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-XX:-UsePerfData", "-Xmx256m", "-Djava.io.tmpdir=" + t.TempDir(),
+		"-Dorg.slf4j.simpleLogger.defaultLogLevel=warn", "-cp", classPath, filepath.Join("testdata", source),
+	}
+}
+
+// keepRunning starts a program that should last until the test ends.
+func keepRunning(t *testing.T, args ...string) {
+	t.Helper()
+	cmd := exec.Command(args[0], args[1:]...)
+	cmd.Stdout, cmd.Stderr = t.Output(), t.Output()
+	end, err := servers.Guard(cmd)
+	succeed(t, err)
+	exited := make(chan struct{})
+	if err := cmd.Start(); err != nil {
+		end()
+		t.Fatal(err)
+	}
+	go func() {
+		defer close(exited)
+		if err := cmd.Wait(); t.Context().Err() == nil {
+			t.Errorf("%s ended early: %v", args[0], err)
+		}
+	}()
+	t.Cleanup(func() {
+		end()
+		<-exited
+	})
 }
