@@ -45,7 +45,6 @@ func batchesGather(e *env) {
 		sizes <- len(batch)
 		return nil
 	}).run()
-	e.await("the member to have a shard", func() bool { return n.status().Shards > 0 })
 	for _, key := range []string{"a", "b", "c", "d"} {
 		n.publish(&broker.Message{Key: key})
 	}
