@@ -24,8 +24,17 @@ import (
 func sqsOnce(o *sqs.Options) { o.Retryer = aws.NopRetryer{} }
 func snsOnce(o *sns.Options) { o.Retryer = aws.NopRetryer{} }
 
-// code returns AWS's name for an error, without the prefix and suffix that vary by protocol.
+// code returns the name of an error from SQS, SNS or STS itself, without the
+// prefix and suffix that vary by protocol.
 func code(err error) string {
+	if unsigned(err) {
+		return ""
+	}
+	return anyCode(err)
+}
+
+// anyCode may also be that of whoever was asked for credentials.
+func anyCode(err error) string {
 	api, ok := errors.AsType[smithy.APIError](err)
 	if !ok {
 		return ""
@@ -33,10 +42,20 @@ func code(err error) string {
 	return strings.TrimSuffix(strings.TrimPrefix(api.ErrorCode(), "AWS.SimpleQueueService."), "Exception")
 }
 
+// unsigned reports that the SDK got no credentials, and so sent nothing. The
+// status, code or timeout in such an error is their provider's.
+func unsigned(err error) bool {
+	op, ok := errors.AsType[*smithy.OperationError](err)
+	return ok && op.Err != nil && strings.HasPrefix(op.Err.Error(), "get identity: ")
+}
+
 func missing(err error) bool {
 	c := code(err)
 	return c == "NonExistentQueue" || c == "QueueDoesNotExist" || c == "NotFound"
 }
+
+// hidden reports a queue that is called missing to a caller who may not look for it.
+func hidden(err error) bool { return missing(err) && strings.Contains(err.Error(), "not have access") }
 
 func denied(err error) bool {
 	c := code(err)
@@ -44,7 +63,7 @@ func denied(err error) bool {
 }
 
 func badCredentials(err error) bool {
-	switch code(err) {
+	switch anyCode(err) {
 	case "InvalidClientTokenId", "UnrecognizedClient", "SignatureDoesNotMatch", "InvalidSignature", "IncompleteSignature",
 		"ExpiredToken", "InvalidSecurity", "MissingAuthenticationToken":
 		return true
@@ -54,7 +73,18 @@ func badCredentials(err error) bool {
 
 func throttled(err error) bool {
 	c := code(err)
-	return strings.Contains(c, "Throttl") || c == "OverLimit" || status(err) == http.StatusTooManyRequests
+	return !unsigned(err) && (strings.Contains(c, "Throttl") || c == "OverLimit" || c == "RequestLimitExceeded" || status(err) == http.StatusTooManyRequests)
+}
+
+// putOff reports whether a request or entry certainly did nothing, and may yet
+// succeed unchanged. The SDK renews a token only once it has expired, and
+// corrects its clock from the answer that refuses it.
+func putOff(err error) bool {
+	switch code(err) {
+	case "ExpiredToken", "RequestExpired", "RequestTimeTooSkewed", "QueueDeletedRecently":
+		return true
+	}
+	return throttled(err) || neverSent(err)
 }
 
 func status(err error) int {
@@ -67,7 +97,7 @@ func status(err error) int {
 // refused reports whether AWS turned down a request or entry for a reason that
 // will not pass by itself.
 func refused(err error) bool {
-	if throttled(err) {
+	if err == nil || putOff(err) || code(err) == "RequestTimeout" {
 		return false
 	}
 	if entry, ok := errors.AsType[*smithy.GenericAPIError](err); ok && status(err) == 0 {
@@ -78,7 +108,7 @@ func refused(err error) bool {
 
 func neverSent(err error) bool {
 	op, ok := errors.AsType[*net.OpError](err)
-	return ok && op.Op == "dial"
+	return (ok && op.Op == "dial") || unsigned(err)
 }
 
 // entryError is the failure of one entry in a batch that was answered with 200.
@@ -96,7 +126,7 @@ type credentialError struct{ cause error }
 
 func (e credentialError) Unwrap() error { return e.cause }
 func (e credentialError) Error() string {
-	return "AWS refused the credentials (" + code(e.cause) + "): check the access key, its expiry, the region and the clock"
+	return "AWS refused the credentials (" + anyCode(e.cause) + "): check the access key, its expiry, the region and the clock"
 }
 
 func redact(err error) error {
@@ -111,8 +141,14 @@ func setupError(doing string, err error) error {
 	switch {
 	case missing(err):
 		return driver.Errorf(driver.ErrNotFound, "%s: %w", doing, err)
-	case refused(err):
+	case unsigned(err):
+		return driver.Errorf(driver.ErrUnavailable, "%s: the credentials could not be renewed: %w", doing, redact(err))
+	case refused(err) || badCredentials(err):
 		return fmt.Errorf("%s: %w", doing, redact(err))
+	case throttled(err):
+		return driver.Errorf(driver.ErrUnavailable, "%s: AWS is throttling the account: start fewer processes at once, or raise its quota: %w", doing, err)
+	case putOff(err) && code(err) != "":
+		return driver.Errorf(driver.ErrUnavailable, "%s: try again in a minute: %w", doing, err)
 	}
 	return driver.Errorf(driver.ErrUnavailable, "%s: check the region, endpoint and network: %w", doing, err)
 }

@@ -183,8 +183,9 @@ func (g *group) fanOut(ctx context.Context, t *topic) (*queue, error) {
 		f = filter{policy: g.options.filterPolicy, given: true}
 	}
 	switch err := d.subscribe(ctx, t, q, f, spec.Create); {
-	case denied(err) && !spec.Create:
-		spec.Logger.WarnContext(ctx, "sqs: not permitted to check that the queue is subscribed to its topic", "queue", name, "error", err)
+	// An account may list subscriptions 30 times a second, which a fleet that starts together exceeds.
+	case (denied(err) || throttled(err)) && !spec.Create:
+		spec.Logger.WarnContext(ctx, "sqs: could not check that the queue is subscribed to its topic", "queue", name, "error", err)
 	case err != nil:
 		return nil, err
 	case !spec.Create && q.attributes["Policy"] == "":

@@ -137,7 +137,7 @@ func (s *sender) sendBatch(ctx context.Context, batch []*entry) {
 			if e.err == nil || refused(e.err) {
 				continue
 			}
-			if e.doubt == nil && !throttled(e.err) && !neverSent(e.err) {
+			if e.doubt == nil && !putOff(e.err) {
 				e.doubt = e.err
 			}
 			again = append(again, e)

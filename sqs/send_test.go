@@ -109,6 +109,9 @@ func TestSendTellsRejectedFromUnknown(t *testing.T) {
 	}{
 		"unreachable":            {[]answer{dial}, driver.ErrUnavailable},
 		"throttled":              {[]answer{refuse(400, "ThrottlingException")}, driver.ErrUnavailable},
+		"token just expired":     {[]answer{refuse(403, "ExpiredToken")}, driver.ErrUnavailable},
+		"clock adrift":           {[]answer{refuse(400, "RequestExpired")}, driver.ErrUnavailable},
+		"too slow to arrive":     {[]answer{refuse(400, "RequestTimeout")}, nil},
 		"gone":                   {[]answer{refuse(404, "NotFound")}, driver.ErrNotFound},
 		"denied":                 {[]answer{refuse(403, "AccessDenied")}, driver.ErrRejected},
 		"bad signature":          {[]answer{refuse(403, "SignatureDoesNotMatch")}, driver.ErrRejected},
@@ -128,7 +131,7 @@ func TestSendTellsRejectedFromUnknown(t *testing.T) {
 			errs := s.Send(r.ctx, numbered(1))
 			if len(errs) != 1 || driver.IsRejected(errs[0]) != (tc.kind != nil) || (tc.kind != nil && !errors.Is(errs[0], tc.kind)) {
 				t.Errorf("%s: got %v, want kind %v", name, errs, tc.kind)
-			} else if name == "bad signature" && strings.Contains(errs[0].Error(), "SECRET") {
+			} else if (name == "bad signature" || name == "token just expired") && strings.Contains(errs[0].Error(), "SECRET") {
 				t.Errorf("the error quotes the signed request: %v", errs[0])
 			}
 		}

@@ -127,9 +127,9 @@ func (d *Driver) Ping(ctx context.Context) error {
 }
 
 // ping needs no permission: AWS says "missing" or "denied" only to a caller
-// whose signature it has accepted.
+// whose signature it has accepted. Its calls have lower quotas than publishing has.
 func (d *Driver) ping(ctx context.Context) error {
-	answered := func(err error) bool { return err == nil || missing(err) || denied(err) }
+	answered := func(err error) bool { return err == nil || missing(err) || denied(err) || throttled(err) }
 	if _, err := d.sqs.GetQueueUrl(ctx, &sqs.GetQueueUrlInput{QueueName: aws.String("ferry-ping")}, sqsOnce); !answered(err) {
 		return setupError("reaching SQS", err)
 	}
