@@ -143,7 +143,7 @@ func (s *consumer) takeWaiting(dst []*amqp.Delivery, most, maxBytes int) (_ []*a
 	for size := 0; n < min(most, len(s.inbox)) && (n == 0 || size < maxBytes); n++ {
 		m := s.inbox[n]
 		if m.spilled != nil {
-			if m.Body, err = m.spilled.read(); err != nil {
+			if m.Body, err = s.shelf.read(m.spilled); err != nil {
 				break
 			}
 		}

@@ -4,11 +4,14 @@ import (
 	"crypto/aes"
 	"crypto/cipher"
 	"crypto/rand"
+	"errors"
 	"fmt"
+	"io"
 	"log/slog"
 	"os"
 	"sync"
 	"sync/atomic"
+	"time"
 )
 
 // The broker pushes a whole prefetch of messages whatever their size, and AMQP
@@ -23,7 +26,11 @@ const (
 	smallBody = 1 << 10
 	// segmentSize is where a new file begins, so that read bodies free their space.
 	segmentSize = 16 << 20
+	// diskPatience is how long a file operation, which nothing can cancel, may hold up a lane.
+	diskPatience = 2 * time.Second
 )
+
+var errDiskHangs = errors.New("the disk does not answer")
 
 // spill keeps the bodies that wait in a member's inboxes within a budget.
 type spill struct {
@@ -33,6 +40,7 @@ type spill struct {
 	log    *slog.Logger
 
 	inMemory atomic.Int64
+	overdue  atomic.Int64 // file operations that were given up on and have not returned
 
 	writing sync.Mutex // also guards warned
 	warned  bool
@@ -47,10 +55,17 @@ type shelf struct {
 
 // segment is a file without a name, encrypted with a key that only it knows.
 type segment struct {
-	file   *os.File
+	file   segmentFile
 	cipher cipher.AEAD
 	size   int64
 	bodies int // not yet forgotten
+}
+
+type segmentFile interface {
+	io.ReaderAt
+	io.WriterAt
+	io.Closer
+	Name() string
 }
 
 // spilled is a body's place on disk.
@@ -58,6 +73,32 @@ type spilled struct {
 	segment *segment
 	at      int64
 	size    int
+}
+
+// onDisk runs a file operation, unless an earlier one still hangs. After an
+// error the operation may be running yet, so nothing that it writes may be read.
+func (s *spill) onDisk(operation func() error) error {
+	if s.overdue.Load() > 0 {
+		return errDiskHangs
+	}
+	var decided atomic.Bool
+	done := make(chan error, 1)
+	go func() {
+		done <- operation()
+		if decided.Swap(true) {
+			s.overdue.Add(-1)
+		}
+	}()
+	select {
+	case err := <-done:
+		return err
+	case <-time.After(diskPatience):
+		if decided.Swap(true) {
+			return <-done
+		}
+		s.overdue.Add(1)
+		return errDiskHangs
+	}
 }
 
 // store moves a body to disk if it does not fit the budget. If it returns nil
@@ -82,21 +123,29 @@ func (s *shelf) store(body []byte, mustStay bool) *spilled {
 	return place
 }
 
-func (s *shelf) write(body []byte) (_ *spilled, err error) {
+func (s *shelf) write(body []byte) (*spilled, error) {
 	if s.current == nil || s.current.size >= segmentSize {
-		if s.current, err = newSegment(s.dir); err != nil {
+		var fresh *segment // if it comes too late, the collector closes its file
+		if err := s.onDisk(func() (err error) {
+			fresh, err = newSegment(s.dir)
+			return err
+		}); err != nil {
 			return nil, err
 		}
+		s.current = fresh
 	}
 	g := s.current
 	g.bodies++
 	sealed := g.cipher.Seal(nil, nil, body, nil)
-	if _, err := g.file.WriteAt(sealed, g.size); err != nil {
+	place := &spilled{segment: g, at: g.size, size: len(sealed)}
+	if err := s.onDisk(func() error {
+		_, err := g.file.WriteAt(sealed, place.at)
+		return err
+	}); err != nil {
 		s.release(g)
 		return nil, err
 	}
-	place := &spilled{segment: g, at: g.size, size: len(sealed)}
-	g.size += int64(len(sealed))
+	g.size += int64(place.size)
 	return place, nil
 }
 
@@ -132,11 +181,14 @@ func (g *segment) close() {
 	_ = os.Remove(g.file.Name()) // Windows cannot remove an open file
 }
 
-func (p *spilled) read() ([]byte, error) {
-	body := make([]byte, p.size)
-	_, err := p.segment.file.ReadAt(body, p.at)
+func (s *spill) read(p *spilled) (body []byte, err error) {
+	sealed := make([]byte, p.size)
+	err = s.onDisk(func() error {
+		_, err := p.segment.file.ReadAt(sealed, p.at)
+		return err
+	})
 	if err == nil {
-		body, err = p.segment.cipher.Open(body[:0], nil, body, nil)
+		body, err = p.segment.cipher.Open(sealed[:0], nil, sealed, nil)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("rabbit: reading a prefetched body back from spill_dir: %w", err)
@@ -161,7 +213,10 @@ func (s *shelf) release(g *segment) {
 	if g.bodies--; g.bodies > 0 {
 		return
 	}
-	g.close()
+	closing := sync.OnceFunc(g.close)
+	if s.onDisk(func() error { closing(); return nil }) != nil {
+		go closing() // it ends when the disk answers
+	}
 	if s.current == g {
 		s.current = nil
 	}

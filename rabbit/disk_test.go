@@ -1,0 +1,73 @@
+package rabbit
+
+import (
+	"bytes"
+	"errors"
+	"log/slog"
+	"strings"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+)
+
+// stallingFile stands for a disk that stops answering while stall is an open channel.
+type stallingFile struct {
+	segmentFile
+	stall chan struct{}
+}
+
+func (f *stallingFile) ReadAt(p []byte, at int64) (int, error) {
+	<-f.stall
+	return f.segmentFile.ReadAt(p, at)
+}
+
+func (f *stallingFile) WriteAt(p []byte, at int64) (int, error) {
+	<-f.stall
+	return f.segmentFile.WriteAt(p, at)
+}
+
+func (f *stallingFile) Close() error {
+	<-f.stall
+	return f.segmentFile.Close()
+}
+
+func TestDiskThatHangsHoldsUpALaneOnlyOnce(t *testing.T) {
+	dir := t.TempDir()
+	synctest.Test(t, func(t *testing.T) {
+		var log strings.Builder
+		s := &consumer{active: make(chan struct{}), shelf: shelf{spill: &spill{dir: dir, log: slog.New(slog.NewTextHandler(&log, nil))}}}
+		body := bytes.Repeat([]byte("x"), 2*smallBody)
+		receive := func() (onDisk bool) {
+			s.receive(&amqp.Delivery{Body: body})
+			return s.inbox[len(s.inbox)-1].spilled != nil
+		}
+		if receive() || !receive() {
+			t.Fatal("the first body should stay in memory, and the second go to disk")
+		}
+		file := &stallingFile{s.shelf.current.file, make(chan struct{})}
+		s.shelf.current.file = file
+
+		start := time.Now()
+		if receive() || receive() || !strings.Contains(log.String(), errDiskHangs.Error()) {
+			t.Errorf("later bodies should stay in memory, with the cause in the log: %q", log.String())
+		}
+		if taken, err := s.take(t.Context(), nil, 10, 1<<20); len(taken) != 1 || !errors.Is(err, errDiskHangs) {
+			t.Errorf("got %d messages and %v, want the one in memory and then the fault", len(taken), err)
+		}
+		s.drain()
+		if took := time.Since(start); took != diskPatience {
+			t.Errorf("the lane was held up for %v, want %v", took, diskPatience)
+		}
+
+		close(file.stall)
+		synctest.Wait()
+		if receive() || !receive() {
+			t.Error("the disk is not used again once it answers")
+		}
+		if taken, err := s.take(t.Context(), nil, 10, 1<<20); err != nil || len(taken) != 2 || !bytes.Equal(taken[1].Body, body) {
+			t.Errorf("got %d messages and %v after the disk came back", len(taken), err)
+		}
+	})
+}
