@@ -67,47 +67,53 @@ func drainOnePartition(b *testing.B, concurrency, messages int) float64 {
 	return rate
 }
 
-// BenchmarkCompressibleBacklog reads 2 GiB of zeros, stored in under 2 MiB,
-// slowly and with the fetch size raised. It fails if the heap outgrows the
-// budget: WindowBytes in the engine, and as much again in the driver.
+// BenchmarkCompressibleBacklog reads 2 GiB of zeros, stored in under 2 MiB.
 func BenchmarkCompressibleBacklog(b *testing.B) {
-	const (
-		messages, size = 32 << 10, 64 << 10
-		windowBytes    = 64 << 20
-	)
-	c := at(b, servers.Shared(b, servers.Kafka).Addr)
 	var peak uint64
 	for b.Loop() {
-		c.topic += "x"
-		c.createTopic(c.topic, 4)
-		producer, zeros := c.client(kgo.ProducerBatchCompression(kgo.ZstdCompression())), make([]byte, size)
-		records := make([]*kgo.Record, messages)
-		for i, key := range keys(messages, 1000) {
-			records[i] = &kgo.Record{Key: []byte(key), Value: zeros}
-		}
-		check(b, producer.ProduceSync(c.ctx, records...).FirstErr())
-		producer.Close()
-		clear(records)
-
-		var handled atomic.Int64
-		before := liveHeap()
-		stop := c.run(c.bus(kafka.Config{FetchBytes: 50 << 20}, broker.Config{Provision: true}), broker.Subscription{WindowBytes: windowBytes},
-			func(context.Context, *broker.Message) error {
-				time.Sleep(10 * time.Millisecond)
-				handled.Add(1)
-				return nil
-			})
-		eventually(b, "a quarter of the backlog", func() bool {
-			peak = max(peak, max(liveHeap(), before)-before)
-			return handled.Load() > messages/4
-		})
-		check(b, stop())
+		peak = max(peak, readCompressible(b, 32<<10, 64<<20))
 	}
 	b.ReportMetric(0, "ns/op")
 	b.ReportMetric(float64(peak)/(1<<20), "peak-MiB")
-	if peak > 2*windowBytes {
-		b.Errorf("the heap grew by %d MiB", peak>>20)
+}
+
+// It is not parallel, because it measures the heap.
+func TestCompressibleBacklogStaysWithinTheBudget(t *testing.T) {
+	t.Logf("the heap grew by %d MiB", readCompressible(t, 2<<10, 16<<20)>>20)
+}
+
+// readCompressible reads messages of 64 KiB of zeros, slowly and with the fetch
+// size raised. It fails if the heap outgrows the budget: WindowBytes in the
+// engine, and as much again in the driver.
+func readCompressible(t testing.TB, messages, windowBytes int) (peak uint64) {
+	c := at(t, servers.Shared(t, servers.Kafka).Addr)
+	c.createTopic(c.topic, 4)
+	producer, zeros := c.client(kgo.ProducerBatchCompression(kgo.ZstdCompression())), make([]byte, 64<<10)
+	records := make([]*kgo.Record, messages)
+	for i, key := range keys(messages, 1000) {
+		records[i] = &kgo.Record{Key: []byte(key), Value: zeros}
 	}
+	check(t, producer.ProduceSync(c.ctx, records...).FirstErr())
+	producer.Close()
+	clear(records)
+
+	var handled atomic.Int64
+	before := liveHeap()
+	stop := c.run(c.bus(kafka.Config{FetchBytes: 50 << 20}, broker.Config{Provision: true}), broker.Subscription{WindowBytes: windowBytes},
+		func(context.Context, *broker.Message) error {
+			time.Sleep(10 * time.Millisecond)
+			handled.Add(1)
+			return nil
+		})
+	eventually(t, "a quarter of the backlog", func() bool {
+		peak = max(peak, max(liveHeap(), before)-before)
+		return handled.Load() > int64(messages/4)
+	})
+	check(t, stop())
+	if peak > uint64(2*windowBytes) {
+		t.Errorf("the heap grew by %d MiB, with a WindowBytes of %d MiB", peak>>20, windowBytes>>20)
+	}
+	return peak
 }
 
 func liveHeap() uint64 {

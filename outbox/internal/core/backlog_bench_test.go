@@ -46,13 +46,14 @@ func medianMillis(times []time.Duration) float64 {
 
 type backlog struct {
 	*Outbox
-	steps int64
-	owed  []*broker.Message
+	server *sqltest.Database
+	steps  int64
+	owed   []*broker.Message
 }
 
 // newBacklog makes a table of so many rows in one state, with ten thousand ready
 // ones behind them. Its statistics are left as stale as a sudden backlog's.
-func newBacklog(b *testing.B, d sqlstore.Dialect, head string, rows int) *backlog {
+func newBacklog(b testing.TB, d sqlstore.Dialect, head string, rows int) *backlog {
 	db := sqltest.New(b, d)
 	o, err := New(sqlstore.SQLDB{DB: db.DB}, nil, Config{Dialect: d, Source: "bench", Logger: slog.New(slog.DiscardHandler)})
 	if err == nil {
@@ -61,7 +62,7 @@ func newBacklog(b *testing.B, d sqlstore.Dialect, head string, rows int) *backlo
 	if err != nil {
 		b.Fatal(err)
 	}
-	l := &backlog{Outbox: o}
+	l := &backlog{Outbox: o, server: db}
 	if d == sqlstore.Postgres {
 		db.Exec(b, "ALTER TABLE ferry_outbox SET (autovacuum_enabled = off)")
 	}
@@ -86,7 +87,7 @@ func newBacklog(b *testing.B, d sqlstore.Dialect, head string, rows int) *backlo
 	return l
 }
 
-func (l *backlog) topUp(b *testing.B, rows int) {
+func (l *backlog) topUp(b testing.TB, rows int) {
 	msgs := make([]*broker.Message, rows)
 	for i := range msgs {
 		msgs[i] = &broker.Message{Key: strconv.Itoa(i % benchKeys), Body: make([]byte, 256)}
@@ -94,7 +95,7 @@ func (l *backlog) topUp(b *testing.B, rows int) {
 	l.publish(b, msgs)
 }
 
-func (l *backlog) publish(b *testing.B, msgs []*broker.Message) {
+func (l *backlog) publish(b testing.TB, msgs []*broker.Message) {
 	err := l.write(b.Context(), func(ctx context.Context, tx sqlstore.Tx) error {
 		return l.In(func(ctx context.Context, statement string, args ...any) error {
 			_, err := tx.Exec(ctx, statement, args...)
@@ -106,7 +107,7 @@ func (l *backlog) publish(b *testing.B, msgs []*broker.Message) {
 	}
 }
 
-func (l *backlog) step(b *testing.B) time.Duration {
+func (l *backlog) step(b testing.TB) time.Duration {
 	ctx, first := b.Context(), l.steps*fullPerRead%shards
 	l.steps++
 	began := time.Now()
