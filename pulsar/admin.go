@@ -17,6 +17,7 @@ import (
 	"github.com/apache/pulsar-client-go/pulsar/auth"
 
 	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/backoff"
 )
 
 // admin makes the few calls to the broker's REST API that the driver needs.
@@ -59,7 +60,8 @@ func (a *admin) RoundTrip(r *http.Request) (*http.Response, error) {
 }
 
 // call sends a JSON body, which may be empty, to a path below a topic, and
-// decodes any answer into reply unless that is nil.
+// decodes any answer into reply unless that is nil. What is not about a topic
+// gives its collection, such as "bookies", in the topic's place.
 func (a *admin) call(ctx context.Context, method, topic, below, body string, reply any) error {
 	ctx, cancel := context.WithTimeout(ctx, operationTimeout)
 	defer cancel()
@@ -134,6 +136,9 @@ func (a *admin) exists(ctx context.Context, topic string) (bool, error) {
 
 // create makes a topic and sets its policies, unless another process is first.
 func (a *admin) create(ctx context.Context, t topic, cfg Config) error {
+	if err := a.checkBookies(ctx, cfg.Replicas); err != nil {
+		return err
+	}
 	below, body := "", ""
 	if t.role == forMessages && cfg.Partitions > 0 {
 		below, body = "/partitions", strconv.Itoa(cfg.Partitions)
@@ -150,6 +155,45 @@ func (a *admin) create(ctx context.Context, t topic, cfg Config) error {
 	return nil
 }
 
+// checkBookies refuses more replicas than there are bookies. The broker would
+// take that policy, and then fail every write.
+func (a *admin) checkBookies(ctx context.Context, replicas int) error {
+	if replicas <= 1 {
+		return nil
+	}
+	var cluster struct{ Bookies []struct{} }
+	switch err := a.call(ctx, http.MethodGet, "bookies", "/all", "", &cluster); {
+	case errors.Is(err, driver.ErrRejected): // only a superuser may count them
+		return nil
+	case err != nil:
+		return err
+	case len(cluster.Bookies) < replicas:
+		return driver.Errorf(driver.ErrUnsupported, "pulsar: replicas is %d, and the cluster has %d bookies: lower it, or add bookies", replicas, len(cluster.Bookies))
+	}
+	return nil
+}
+
+// replicate sets a new topic's replicas. The policy binds only later ledgers, so
+// the topic is unloaded, or its first hours would have the namespace's number.
+func (a *admin) replicate(ctx context.Context, topic string, n int) error {
+	ctx, cancel := context.WithTimeout(ctx, operationTimeout)
+	defer cancel()
+	policy := fmt.Sprintf(`{"bookkeeperEnsemble":%d,"bookkeeperWriteQuorum":%d,"bookkeeperAckQuorum":%d,"managedLedgerMaxMarkDeleteRate":1}`, n, n, n/2+1)
+	if err := a.call(ctx, http.MethodPost, topic, "/persistence", policy, nil); err != nil {
+		return err
+	}
+	for { // brokers learn of a policy through a topic of their own
+		var applied struct{ BookkeeperWriteQuorum int }
+		if err := a.call(ctx, http.MethodGet, topic, "/persistence?applied=true", "", &applied); err != nil {
+			return err
+		}
+		if applied.BookkeeperWriteQuorum == n {
+			return a.call(ctx, http.MethodPut, topic, "/unload", "", nil)
+		}
+		backoff.Sleep(ctx, 50*time.Millisecond)
+	}
+}
+
 func (a *admin) setPolicies(ctx context.Context, t topic, cfg Config) error {
 	const retain = `{"retentionTimeInMinutes":%d,"retentionSizeInMB":-1}`
 	var errs []error
@@ -161,9 +205,8 @@ func (a *admin) setPolicies(ctx context.Context, t topic, cfg Config) error {
 		}
 	}
 
-	if n := cfg.Replicas; n > 0 {
-		set("/persistence", fmt.Sprintf(`{"bookkeeperEnsemble":%d,"bookkeeperWriteQuorum":%d,"bookkeeperAckQuorum":%d,"managedLedgerMaxMarkDeleteRate":1}`,
-			n, n, n/2+1))
+	if cfg.Replicas > 0 {
+		errs = append(errs, a.replicate(ctx, t.name, cfg.Replicas))
 	}
 	if t.role == forDeadLetters {
 		setDefault("/messageTTL?messageTTL=0", "")

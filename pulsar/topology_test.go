@@ -1,9 +1,13 @@
 package pulsar_test
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"net/http"
+	"net/http/httptest"
+	"net/http/httputil"
+	"net/url"
 	"strings"
 	"testing"
 	"time"
@@ -188,6 +192,61 @@ func TestProvisioningSetsPoliciesOnce(t *testing.T) {
 			rest(t, server, http.MethodGet, path, "", &got)
 			return strings.Contains(fmt.Sprint(got), want)
 		})
+	}
+}
+
+func TestRetentionMayBeForever(t *testing.T) {
+	t.Parallel()
+	server, topic := shared(t), unique()
+	cfg := withAdmin(server)
+	cfg.Retention = driver.Forever
+	topicSender(t, connect(t, cfg), topic)
+	eventually(t, "the policy has no limit", func() bool {
+		var got struct{ RetentionTimeInMinutes int }
+		rest(t, server, http.MethodGet, topicPath(topic)+"/retention", "", &got)
+		return got.RetentionTimeInMinutes == -1
+	})
+}
+
+func TestNothingIsConfirmedOnFewerBookiesThanWereAskedFor(t *testing.T) {
+	t.Parallel()
+	server, spec := shared(t), driver.TopicSpec{Name: unique(), Create: true}
+	cfg := withAdmin(server)
+	cfg.Replicas = 3
+	if _, err := connect(t, cfg).Topic(deadline(t), spec); !errors.Is(err, driver.ErrUnsupported) || !strings.Contains(err.Error(), "has 1 bookies") {
+		t.Errorf("three replicas on one bookie gave %v", err)
+	}
+	if rest(t, server, http.MethodGet, topicPath(spec.Name)+"/partitions", "", nil) != http.StatusNotFound {
+		t.Error("the topic was made all the same")
+	}
+
+	// This is how the API looks to a role that may not count bookies.
+	api := httputil.NewSingleHostReverseProxy(must(url.Parse(server.AdminURL))(t))
+	narrow := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if strings.Contains(r.URL.Path, "/bookies/") {
+			w.WriteHeader(http.StatusForbidden)
+			return
+		}
+		api.ServeHTTP(w, r)
+	}))
+	defer narrow.Close()
+	cfg.AdminURL = narrow.URL
+	ctx, cancel := context.WithCancel(deadline(t))
+	defer cancel()
+	var log journal
+	cfg.Logger = log.logger()
+	d, outcome := connect(t, cfg), make(chan error, 1)
+	go func() {
+		s, err := d.Topic(ctx, spec)
+		if err == nil {
+			err = errors.Join(s.Send(ctx, numbered(1, 1))...)
+		}
+		outcome <- err
+	}()
+	eventually(t, "the broker finds too few bookies", func() bool { return len(outcome) > 0 || log.has("bookies available") })
+	cancel()
+	if err := <-outcome; err == nil || !log.has("bookies available") && !strings.Contains(err.Error(), "bookies available") {
+		t.Errorf("a message that three bookies were to hold, sent to one, gave %v", err)
 	}
 }
 
