@@ -1,9 +1,11 @@
 package nats_test
 
 import (
+	"bufio"
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"os"
 	"path/filepath"
 	"slices"
@@ -72,6 +74,35 @@ func TestBadURL(t *testing.T) {
 	if n := link.Accepted(); n > 0 {
 		t.Errorf("%d connections were made", n)
 	}
+}
+
+// oldServer greets as the given version of nats-server does, and answers only pings.
+func oldServer(t *testing.T, version string) (url string) {
+	l, err := net.Listen("tcp", "127.0.0.1:0")
+	check(t, err)
+	t.Cleanup(func() { l.Close() })
+	go func() {
+		conn, err := l.Accept()
+		if err != nil {
+			return
+		}
+		defer conn.Close()
+		fmt.Fprintf(conn, "INFO {\"version\":%q,\"proto\":1,\"headers\":true,\"max_payload\":1048576}\r\n", version)
+		for lines := bufio.NewScanner(conn); lines.Scan(); {
+			if lines.Text() == "PING" {
+				fmt.Fprint(conn, "PONG\r\n")
+			}
+		}
+	}()
+	return "nats://" + l.Addr().String()
+}
+
+func TestServerTooOldForJetStreamIsRefused(t *testing.T) {
+	t.Parallel()
+	_, err := tryOpen(t, oldServer(t, "2.9.25"))
+	wantError(t, err, driver.ErrUnsupported, "2.9.25", "2.10")
+	open(t, oldServer(t, "2.9.25")+"?mode=core")
+	open(t, oldServer(t, "2.10.0-beta.1"))
 }
 
 func TestUnreachableServer(t *testing.T) {

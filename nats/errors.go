@@ -27,6 +27,7 @@ const (
 	codeWorkQueueShared   jetstream.ErrorCode = 10099
 	codeWorkQueueOverlap  jetstream.ErrorCode = 10100
 	codeWorkQueueStart    jetstream.ErrorCode = 10101
+	codeMaxBytesRequired  jetstream.ErrorCode = 10113
 	codeRevisionInProcess jetstream.ErrorCode = 10164
 )
 
@@ -52,6 +53,9 @@ func explain(doing string, err error) error {
 		return driver.Errorf(driver.ErrNotFound, "nats: %s: %w", doing, err)
 	case code == codeNoPeers:
 		return driver.Errorf(driver.ErrUnavailable, "nats: %s: %w; bring the cluster's servers up or ask for fewer replicas", doing, err)
+	case code == codeMaxBytesRequired:
+		return driver.Errorf(driver.ErrUnsupported, "nats: %s: %w; set max_bytes for topics, and create dead-letter streams and "+
+			"buckets yourself, since Ferry gives those no limit", doing, err)
 	case code == codeNotClustered:
 		return driver.Errorf(driver.ErrUnsupported, "nats: %s: %w; leave replicas unset on a lone server", doing, err)
 	case code == codeWorkQueueShared, code == codeWorkQueueOverlap, code == codeWorkQueueStart:

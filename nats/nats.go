@@ -52,6 +52,11 @@ func New(ctx context.Context, cfg Config) (*Driver, error) {
 	if err != nil {
 		return nil, err
 	}
+	// Behind a domain, JetStream is another server's.
+	if version := c.nc.ConnectedServerVersion(); !cfg.Core && cfg.Domain == "" && tooOld(version) {
+		c.close(ctx)
+		return nil, driver.Errorf(driver.ErrUnsupported, "nats: the server is version %.20q, and JetStream needs 2.10 or later: upgrade it, or use mode=core", version)
+	}
 	d := &Driver{cfg: cfg, conn: c}
 	if cfg.Domain == "" {
 		d.js, err = jetstream.New(c.nc)
@@ -63,6 +68,13 @@ func New(ctx context.Context, cfg Config) (*Driver, error) {
 		return nil, fmt.Errorf("nats: %w", err)
 	}
 	return d, nil
+}
+
+// tooOld reports a server that would ignore a stream's metadata and all of a consumer's filters.
+func tooOld(version string) bool {
+	var major, minor int
+	_, err := fmt.Sscanf(version, "%d.%d", &major, &minor)
+	return err == nil && (major < 2 || major == 2 && minor < 10)
 }
 
 // Client returns the native connection. Close it only if you passed it in.

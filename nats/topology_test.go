@@ -11,6 +11,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/servers"
 	"github.com/ferry/ferry/internal/shard"
 	"github.com/ferry/ferry/nats"
 )
@@ -51,6 +52,23 @@ func TestReplicasThatALoneServerCannotGiveAreRefused(t *testing.T) {
 	t.Parallel()
 	_, err := open(t, privateURL(t)+"?replicas=3").Topic(deadline(t), driver.TopicSpec{Name: "orders", Create: true})
 	wantError(t, err, driver.ErrUnsupported, "leave replicas unset")
+}
+
+func TestAccountThatDemandsASizeIsExplained(t *testing.T) {
+	t.Parallel()
+	server := servers.Private(t, servers.NATS, servers.Options{Config: []string{
+		`accounts { A { jetstream { max_bytes_required: true }, users [{user: a, password: b}] } }`,
+	}})
+	url, spec := "nats://a:b@"+server.Addr+"?retention=forever", driver.TopicSpec{Name: "orders", Create: true}
+	_, err := open(t, url).Topic(deadline(t), spec)
+	wantError(t, err, driver.ErrUnsupported, "set max_bytes")
+	d := open(t, url+"&max_bytes=4096")
+	_, err = d.JetStream().CreateKeyValue(deadline(t), jetstream.KeyValueConfig{Bucket: "ferry1-leases", TTL: time.Hour, MaxBytes: 1 << 20})
+	check(t, err)
+	topicOf(t, d, spec.Name)
+	if age := streamInfo(t, d, "ferry1_orders").Config.MaxAge; age != 0 {
+		t.Errorf("a stream that keeps messages for ever has the age limit %v", age)
+	}
 }
 
 func TestStoredShardCountBeatsTheURL(t *testing.T) {
