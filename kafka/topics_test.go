@@ -3,12 +3,15 @@ package kafka_test
 import (
 	"context"
 	"errors"
+	"slices"
 	"testing"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kfake"
+	"github.com/twmb/franz-go/pkg/kgo"
 	"github.com/twmb/franz-go/pkg/kmsg"
+	"github.com/twmb/franz-go/pkg/kversion"
 
 	"github.com/ferry/ferry/broker"
 	"github.com/ferry/ferry/broker/driver"
@@ -58,6 +61,28 @@ func TestProvisioningAppliesSettingsToNewTopicsOnly(t *testing.T) {
 	const zstd = 4
 	if got := c.read(c.topic, 1)[0].Attrs.CompressionType(); got != zstd {
 		t.Errorf("the compression type is %d", got)
+	}
+}
+
+// The broker is a new one, but the client speaks only what Kafka 2.1 knew.
+func TestOldestProtocolIsEnoughToResumePastAStuckMessage(t *testing.T) {
+	c := shared(t)
+	c.createTopic(c.topic, 1)
+	d := c.driver(kafka.Config{Options: []kgo.Opt{kgo.MaxVersions(kversion.V2_1_0())}})
+	g, s := c.group(d, c.spec()), c.sender(d)
+	for _, body := range []string{"0", "1", "2"} {
+		check(t, c.send(c.ctx, s, body))
+	}
+	for _, want := range [][]int64{{0, 1, 2}, {0, 2}} {
+		m, leave := c.join(g)
+		l := c.accept(m)
+		got := c.fetch(l, len(want))
+		if !slices.Equal(offsets(got), want) {
+			t.Fatalf("got the offsets %v, want %v", offsets(got), want)
+		}
+		c.ack(l, got[1])
+		check(t, l.Close(c.ctx, nil))
+		leave()
 	}
 }
 
