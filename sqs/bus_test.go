@@ -283,8 +283,14 @@ func TestRedriveDoesNotTrustACountThatTrails(t *testing.T) {
 func TestHeldMessageThatVanishesCancelsItsHandlerAndLaterOnesFlow(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, sqs.Config{Bare: true, Lease: 4 * time.Second})
-	bus, seen := r.bus(true), make(chan string, 8)
-	_, err := bus.Subscribe(r.ctx, broker.Subscription{Topic: r.topic, Group: "g", Concurrency: 1, Timeout: time.Hour}, func(ctx context.Context, m *broker.Message) error {
+	bus, err := broker.New(r.Driver, broker.Config{Source: "test", Provision: true, Logger: slog.New(slog.DiscardHandler)})
+	check(t, err)
+	defer bus.Close()
+	running, stop := context.WithCancel(r.ctx)
+	defer stop()
+	seen, ran := make(chan string, 8), make(chan error, 1)
+	go func() { ran <- bus.Run(running) }()
+	_, err = bus.Subscribe(r.ctx, broker.Subscription{Topic: r.topic, Group: "g", Concurrency: 1, Timeout: time.Hour}, func(ctx context.Context, m *broker.Message) error {
 		if seen <- m.ID; m.ID == "purged" {
 			<-ctx.Done()
 			seen <- "cancelled"
@@ -301,6 +307,9 @@ func TestHeldMessageThatVanishesCancelsItsHandlerAndLaterOnesFlow(t *testing.T) 
 	if later := await(r, seen); cancelled != "cancelled" || later != "later" {
 		t.Errorf("saw %s, then %s", cancelled, later)
 	}
+	// A purge looks like a lost lease, and SQS's count cannot show that nothing is left to repeat.
+	stop()
+	wantError(t, await(r, ran), "may be handled again")
 }
 
 func TestSubscriptionResumesThoughRestoringItsQueueIsCutShort(t *testing.T) {
