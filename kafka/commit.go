@@ -12,6 +12,8 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/backoff"
+	"github.com/ferry/ferry/internal/wake"
 )
 
 const (
@@ -28,8 +30,8 @@ func (m *member) keepCommitting() {
 			m.lose(err)
 		}
 		if err != nil {
-			notify(m.changed)
-			sleep(m.life, commitBackoff)
+			wake.Up(m.changed)
+			backoff.Sleep(m.life, commitBackoff)
 		}
 		m.mu.Lock()
 		m.commitErr = m.explainCommit(err)
@@ -143,7 +145,7 @@ func (l *lane) flush(ctx context.Context) error {
 		if name := l.partition.topic; tried && l.m.replaced(name) { // retrying would take the whole drain
 			return fmt.Errorf("kafka: topic %q was deleted or replaced", name)
 		}
-		notify(l.m.commitNow)
+		wake.Up(l.m.commitNow)
 		select {
 		case <-attempt:
 		case <-l.tenure.Lost():

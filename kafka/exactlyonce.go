@@ -10,6 +10,8 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/backoff"
+	"github.com/ferry/ferry/internal/wake"
 )
 
 // ExactlyOnce makes a subscription publish what its handler gives to
@@ -74,7 +76,7 @@ func (g *group) Stage(ctx context.Context, r driver.Receipt, outputs []driver.Ou
 		if room {
 			return nil
 		}
-		notify(l.m.commitNow)
+		wake.Up(l.m.commitNow)
 		select {
 		case <-attempt:
 		case <-l.tenure.Lost():
@@ -119,7 +121,7 @@ func (m *member) addOffsets(ctx context.Context, p *producer, c *pendingCommit) 
 		}
 		err := p.commitOffsets(ctx, req)
 		again := fenced(err) || kerr.IsRetriable(err) || errors.Is(err, kerr.ConcurrentTransactions)
-		if !again || !sleep(ctx, commitBackoff) {
+		if !again || !backoff.Sleep(ctx, commitBackoff) {
 			return err
 		}
 	}

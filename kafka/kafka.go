@@ -25,6 +25,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kgo"
 
 	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/backoff"
 )
 
 const system = "kafka"
@@ -175,28 +176,8 @@ func settle(ctx context.Context, request func() error) error {
 	giveUp := time.Now().Add(15 * time.Second)
 	for wait := 10 * time.Millisecond; ; wait = min(2*wait, time.Second) {
 		err := request()
-		if !kerr.IsRetriable(err) || time.Now().After(giveUp) || !sleep(ctx, wait) {
+		if !kerr.IsRetriable(err) || time.Now().After(giveUp) || !backoff.Sleep(ctx, wait) {
 			return err
 		}
-	}
-}
-
-// sleep reports whether d passed before ctx ended.
-func sleep(ctx context.Context, d time.Duration) bool {
-	timer := time.NewTimer(d)
-	defer timer.Stop()
-	select {
-	case <-timer.C:
-		return true
-	case <-ctx.Done():
-		return false
-	}
-}
-
-// notify leaves a wake-up in a channel of capacity one.
-func notify(c chan<- struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
 	}
 }

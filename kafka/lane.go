@@ -10,6 +10,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kgo"
 
 	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/wake"
 )
 
 // lane is one tenure of a partition.
@@ -73,7 +74,7 @@ func (l *lane) push(fetched kgo.FetchPartition) {
 	if l.buffered += int64(size); l.buffered >= l.m.laneBudget.Load() {
 		l.pause()
 	}
-	notify(l.wake)
+	wake.Up(l.wake)
 }
 
 // pause needs mu.
@@ -147,7 +148,7 @@ func (l *lane) take(dst []driver.Delivery, maxBytes int) (n int, err error) {
 		}
 	}
 	if l.progress.changes != l.saved { // as for passing a marker
-		notify(l.m.changed)
+		wake.Up(l.m.changed)
 	}
 	if l.resumedAt.IsZero() && !l.retired && l.buffered <= l.m.laneBudget.Load()/2 {
 		l.resumedAt = time.Now()
@@ -163,8 +164,8 @@ func (l *lane) Ack(ctx context.Context, receipts []driver.Receipt) error {
 		l.out.release(r.Seq)
 	}
 	l.mu.Unlock()
-	notify(l.m.changed)
-	notify(l.wake)
+	wake.Up(l.m.changed)
+	wake.Up(l.wake)
 	if l.m.g.spec.AtMostOnce {
 		return l.flush(ctx)
 	}

@@ -17,6 +17,8 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/backoff"
+	"github.com/ferry/ferry/internal/wake"
 )
 
 // member is one stay in a consumer group, with a client of its own. The client
@@ -95,7 +97,7 @@ func (g *group) Join(ctx context.Context) (driver.Member, error) {
 
 	// Having an ID shows that the group accepts us. Partitions can take a whole rebalance.
 	for id := ""; id == ""; id, _ = m.client.GroupMetadata() {
-		if !sleep(ctx, 2*time.Millisecond) || m.ended.Err() != nil {
+		if !backoff.Sleep(ctx, 2*time.Millisecond) || m.ended.Err() != nil {
 			err := cmp.Or(context.Cause(m.ended), failed(fmt.Sprintf("joining consumer group %q", g.id), ctx.Err()))
 			return nil, errors.Join(err, m.Close(ctx))
 		}
@@ -168,7 +170,7 @@ func (m *member) onOffsetsFetched(_ context.Context, _ *kgo.Client, resp *kmsg.O
 	})
 	m.pacer.hurry()
 	m.fetchedAt.Store(new(time.Now()))
-	notify(m.offered)
+	wake.Up(m.offered)
 	return nil
 }
 
@@ -220,7 +222,7 @@ func (m *member) onRevoked(_ context.Context, _ *kgo.Client, revoked map[string]
 // coordinator is away for a moment. Only the lease says whether the partitions
 // are gone, so while it lasts they are handed over in good order.
 func (m *member) onLost(ctx context.Context, client *kgo.Client, lost map[string][]int32) {
-	notify(m.checkNow)
+	wake.Up(m.checkNow)
 	m.onRevoked(ctx, client, lost)
 }
 

@@ -14,6 +14,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/backoff"
 )
 
 const (
@@ -116,7 +117,7 @@ func (d *Driver) lastSeen(name string) (topic, bool) {
 // watchTopics keeps the description of every topic in use fresh. It asks every
 // second about one that lacks a leader, so that health recovers with the cluster.
 func (d *Driver) watchTopics(ctx context.Context) {
-	for refreshed := time.Now(); sleep(ctx, min(d.cfg.Refresh, time.Second)); {
+	for refreshed := time.Now(); backoff.Sleep(ctx, min(d.cfg.Refresh, time.Second)); {
 		due := time.Since(refreshed) >= d.cfg.Refresh
 		if due {
 			refreshed = time.Now()

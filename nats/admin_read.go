@@ -13,6 +13,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/backoff"
 	"github.com/ferry/ferry/internal/marks"
 )
 
@@ -101,7 +102,7 @@ func (b *browser) Next(ctx context.Context, limit int) (batch []driver.Delivery,
 		if failures++; errors.Is(err, driver.ErrRejected) || failures > 5 && (!b.follow || !errors.Is(err, driver.ErrUnavailable)) {
 			return nil, err
 		}
-		_ = sleep(ctx, min(time.Duration(failures-1)*200*time.Millisecond, 2*time.Second)) // the loop sees the context's end
+		backoff.Sleep(ctx, min(time.Duration(failures-1)*200*time.Millisecond, 2*time.Second)) // the loop sees the context's end
 	}
 	return batch, nil
 }

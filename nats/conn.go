@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"math/rand/v2"
 	"net"
 	"strings"
 	"sync"
@@ -15,6 +14,7 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/backoff"
 	"github.com/ferry/ferry/internal/pulse"
 )
 
@@ -130,8 +130,7 @@ func (c *conn) dial(ctx context.Context, cfg Config) error {
 }
 
 func reconnectDelay(attempt int) time.Duration {
-	d := min(50*time.Millisecond<<min(attempt, 6), 2*time.Second)
-	return d/2 + rand.N(d/2)
+	return backoff.Delay(attempt, 100*time.Millisecond, 2*time.Second)
 }
 
 func (c *conn) watch() {

@@ -12,6 +12,7 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/wake"
 )
 
 const (
@@ -201,7 +202,7 @@ func (g *coreGroup) receive(m *nats.Msg) {
 	defer g.mu.Unlock()
 	if g.ready.len() < coreBuffer && g.ready.bytes < g.spec.WindowBytes {
 		g.ready.push(d)
-		signal(g.news)
+		wake.Up(g.news)
 		return
 	}
 	if time.Since(g.lastDrop) > dropMemory {
@@ -213,7 +214,7 @@ func (g *coreGroup) receive(m *nats.Msg) {
 
 func (g *coreGroup) Join(context.Context) (driver.Member, error) {
 	m := &coreMember{group: g, free: make(chan struct{}, 1)}
-	signal(m.free)
+	wake.Up(m.free)
 	return m, nil
 }
 
@@ -283,6 +284,6 @@ func (l *coreLane) Fetch(ctx context.Context, dst []driver.Delivery, maxBytes in
 func (l *coreLane) Ack(context.Context, []driver.Receipt) error { return nil }
 
 func (l *coreLane) Close(context.Context, []driver.Receipt) error {
-	signal(l.member.free)
+	wake.Up(l.member.free)
 	return nil
 }

@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"time"
+
+	"github.com/ferry/ferry/internal/backoff"
 )
 
 // electionCheck is how long publishes go unanswered before the driver asks whether their stream has a new leader.
@@ -23,7 +25,7 @@ func (d *Driver) untilElection(ctx context.Context, t *topic) (_ context.Context
 	watch := time.AfterFunc(electionCheck, func() {
 		defer close(watched)
 		for !d.electedSince(ctx, t.stream(), began) {
-			if sleep(ctx, electionCheck/2) != nil {
+			if !backoff.Sleep(ctx, electionCheck/2) {
 				return
 			}
 		}

@@ -14,6 +14,8 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/backoff"
+	"github.com/ferry/ferry/internal/wake"
 )
 
 var (
@@ -171,7 +173,7 @@ func (l *lane) receive(f *feed, m *nats.Msg) {
 		answer = l.admit(m, at, d, f.sent)
 	}
 	l.mu.Unlock()
-	signal(l.news)
+	wake.Up(l.news)
 	if answer != nil {
 		_ = l.conn.nc.Publish(m.Reply, answer) // If it is lost, the message comes again.
 	}
@@ -205,7 +207,7 @@ func (l *lane) admit(m *nats.Msg, at place, d driver.Delivery, pulled time.Time)
 
 	l.held[at.stream] = hold{reply: m.Reply, stored: at.stored, renewed: pulled}
 	if len(l.held) == 1 {
-		signal(l.holding)
+		wake.Up(l.holding)
 	}
 	if o == nil || o.pass(d) {
 		l.ready.push(d)
@@ -263,7 +265,7 @@ func (l *lane) insist(ctx context.Context, replies []string, body []byte, each b
 		attempt, done := context.WithTimeout(ctx, l.lease/2)
 		err := l.conn.tell(attempt, replies, body, each)
 		done()
-		if err == nil || sleep(ctx, l.retryPause()) != nil {
+		if err == nil || !backoff.Sleep(ctx, l.retryPause()) {
 			return err
 		}
 	}
@@ -315,21 +317,4 @@ func (l *lane) pause(ctx context.Context, d time.Duration) error {
 	defer cancel()
 	<-wait.Done()
 	return cmp.Or(ctx.Err(), l.life.Err())
-}
-
-func sleep(ctx context.Context, d time.Duration) error {
-	t := time.NewTimer(d)
-	defer t.Stop()
-	select {
-	case <-t.C:
-	case <-ctx.Done():
-	}
-	return ctx.Err()
-}
-
-func signal(c chan<- struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
-	}
 }

@@ -13,7 +13,9 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/backoff"
 	"github.com/ferry/ferry/internal/shard"
+	"github.com/ferry/ferry/internal/wake"
 )
 
 // rosterTTL clears away the rosters of groups that no longer run. It exceeds maxLease.
@@ -90,7 +92,7 @@ func newLeases(d *Driver, bucket jetstream.KeyValue, stream, consumer string, sh
 		changed: make(chan struct{}, 1), seen: map[string]sighting{},
 	}
 	var err error
-	s.news, err = d.conn.nc.Subscribe(leaseBucket+"."+s.key, func(*nats.Msg) { signal(s.changed) })
+	s.news, err = d.conn.nc.Subscribe(leaseBucket+"."+s.key, func(*nats.Msg) { wake.Up(s.changed) })
 	if err != nil {
 		return nil, explain("watch the group's leases", err)
 	}
@@ -111,8 +113,8 @@ func (s *leases) Sync(ctx context.Context, r shard.Request) (shard.View, error) 
 		case err == nil:
 			return view, nil
 		case code == jetstream.JSErrCodeStreamWrongLastSequence, code == codeRevisionInProcess:
-			if err := sleep(ctx, rand.N(time.Millisecond<<min(attempt, 6))); err != nil {
-				return view, err
+			if !backoff.Sleep(ctx, rand.N(time.Millisecond<<min(attempt, 6))) {
+				return view, ctx.Err()
 			}
 			continue
 		case errors.Is(err, nats.ErrNoResponders), errors.Is(err, jetstream.ErrNoStreamResponse), errors.Is(err, context.DeadlineExceeded):

@@ -12,6 +12,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/wake"
 )
 
 // feed is an inbox with at most one pull open. The client's iterators will not
@@ -156,7 +157,7 @@ func (l *lane) status(f *feed, m *nats.Msg) {
 	if f.messages -= unused; err != nil || f.err != nil {
 		f.messages = 0
 	}
-	signal(l.news)
+	wake.Up(l.news)
 }
 
 func (l *lane) dropFeed(ctx context.Context) {

@@ -4,6 +4,8 @@ import (
 	"context"
 	"fmt"
 	"time"
+
+	"github.com/ferry/ferry/internal/backoff"
 )
 
 // expiry keeps a tenth of the lease for handlers to see their cancellation.
@@ -20,7 +22,7 @@ func (l *lane) checkLease(seq int64) {
 // keep renews every held message from a quarter of its lease on, and gives the
 // lane up before the server could offer one to another member.
 func (l *lane) keep() {
-	for wait := l.lease / 8; l.awaitHeld() && sleep(l.life, wait) == nil && l.tenure.Err() == nil; {
+	for wait := l.lease / 8; l.awaitHeld() && backoff.Sleep(l.life, wait) && l.tenure.Err() == nil; {
 		wait = l.lease / 8
 		expiry, err := l.renew()
 		if err != nil {

@@ -5,6 +5,8 @@ import (
 	"sync"
 
 	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/ferry/ferry/internal/backoff"
 )
 
 // The server passes over what a stream's limits have removed without telling a
@@ -34,7 +36,7 @@ func drops(cfg jetstream.StreamConfig) bool {
 }
 
 func (g *group) watchLimits(ctx context.Context, sources []source) {
-	for sleep(ctx, g.driver.cfg.Lease) == nil {
+	for backoff.Sleep(ctx, g.driver.cfg.Lease) {
 		g.reportRemoved(ctx, sources)
 	}
 }

@@ -239,16 +239,6 @@ func run(ctx context.Context, call func() error) error {
 	return err
 }
 
-// pause sleeps, and reports false if the context ended first.
-func pause(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-		return true
-	case <-ctx.Done():
-		return false
-	}
-}
-
 // refusals sorts the broker's error codes, which the client passes on as text.
 // Anything else is taken to be temporary.
 var refusals = []struct {

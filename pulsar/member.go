@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 
 	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/backoff"
 )
 
 // member has one consumer, and so one lane, on each partition of each feed.
@@ -65,7 +66,7 @@ func (m *member) follow(ctx context.Context, f *feed) error {
 // awaitPrivate follows the private topic once someone has made it, since a
 // redrive can write there from then on.
 func (m *member) awaitPrivate() {
-	for pause(m.life, m.g.d.recheck) {
+	for backoff.Sleep(m.life, m.g.d.recheck) {
 		if m.g.findPrivate(m.life) == nil {
 			if err := m.follow(m.life, m.g.private); err != nil {
 				m.end(err)

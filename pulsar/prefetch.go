@@ -5,6 +5,8 @@ import (
 	"sync"
 
 	native "github.com/apache/pulsar-client-go/pulsar"
+
+	"github.com/ferry/ferry/internal/wake"
 )
 
 // Sizes of the client's receiver queue, in messages.
@@ -81,13 +83,6 @@ func newPrefetch(d *depth, budget func() int, revoke func()) *prefetch {
 	}
 }
 
-func signal(ch chan<- struct{}) {
-	select {
-	case ch <- struct{}{}:
-	default:
-	}
-}
-
 // received notes a message that is about to enter the client's queue.
 func (p *prefetch) received(bytes int, startsEntry bool) {
 	p.mu.Lock()
@@ -96,7 +91,7 @@ func (p *prefetch) received(bytes int, startsEntry bool) {
 	p.bytes += bytes
 	if startsEntry {
 		if p.entries++; p.entries > p.size {
-			signal(p.wake)
+			wake.Up(p.wake)
 		}
 	}
 	if budget := p.budget(); budget > 0 && p.bytes > budget && !p.shedding {
@@ -110,7 +105,7 @@ func (p *prefetch) received(bytes int, startsEntry bool) {
 
 func (p *prefetch) shed() {
 	p.shedding, p.messages = true, nil
-	signal(p.wake)
+	wake.Up(p.wake)
 	p.revoke()
 }
 
@@ -152,7 +147,7 @@ func (p *prefetch) store(m native.Message, last *entry) bool {
 		}
 		if !p.shedding {
 			p.messages = append(p.messages, m)
-			signal(p.ready)
+			wake.Up(p.ready)
 		}
 		if len(p.messages) > 2*p.size && p.entries > p.size {
 			p.depth.resize(p.size, 4*p.size)
@@ -175,7 +170,7 @@ func (p *prefetch) take(n, maxBytes int) []native.Message {
 		}
 	}
 	if len(p.messages) >= p.size/2 {
-		signal(p.wake)
+		wake.Up(p.wake)
 	}
 	p.messages = slices.Delete(p.messages, 0, len(p.taken))
 	p.count -= len(p.taken)

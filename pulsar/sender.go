@@ -12,6 +12,7 @@ import (
 	native "github.com/apache/pulsar-client-go/pulsar"
 
 	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/backoff"
 )
 
 const (
@@ -183,7 +184,7 @@ func (p *partition) deliver(ctx context.Context, mode mode, records []*outgoing)
 		case !records[0].written || !errors.Is(err, driver.ErrUnavailable):
 			return records, err
 		}
-		if !pause(ctx, wait) {
+		if !backoff.Sleep(ctx, wait) {
 			return records, err
 		}
 	}

@@ -11,6 +11,7 @@ import (
 	native "github.com/apache/pulsar-client-go/pulsar"
 
 	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/backoff"
 )
 
 // Ferry's own names have neither "=" nor ":", so no name that is escaped with
@@ -106,7 +107,7 @@ func (d *Driver) partitions(ctx context.Context, topic string) ([]string, error)
 // watchPartitions calls grown with all the partitions whenever some were added,
 // until the context ends.
 func (d *Driver) watchPartitions(ctx context.Context, topic string, known int, grown func([]string)) {
-	for pause(ctx, d.recheck) {
+	for backoff.Sleep(ctx, d.recheck) {
 		if names, err := d.partitions(ctx, topic); err == nil && len(names) > known {
 			d.cfg.Logger.WarnContext(ctx, "pulsar: partitions were added, which moves keys: a key's newer messages may overtake its older ones",
 				"topic", topic, "before", known, "after", len(names))

@@ -9,6 +9,7 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/ferry/ferry/internal/pulse"
+	"github.com/ferry/ferry/internal/wake"
 )
 
 // Every member waits in line at every shard, all with the same priority. One
@@ -185,10 +186,7 @@ func (m *member) rest(wanted context.Context, unsettled bool) {
 }
 
 func (m *member) stir() {
-	select {
-	case m.stirred <- struct{}{}:
-	default:
-	}
+	wake.Up(m.stirred)
 }
 
 func (m *member) holdsMessages() bool {

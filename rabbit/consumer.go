@@ -8,6 +8,8 @@ import (
 	"sync"
 
 	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/ferry/ferry/internal/wake"
 )
 
 const consumerTag = "ferry"
@@ -97,10 +99,7 @@ func (s *consumer) receive(m *amqp.Delivery) {
 	first := len(s.inbox) == 1
 	s.mu.Unlock()
 	if first {
-		select {
-		case s.arrived <- struct{}{}:
-		default:
-		}
+		wake.Up(s.arrived)
 	}
 }
 

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/backoff"
 )
 
 // browsePoll is how often an idle tail looks at every shard.
@@ -63,8 +64,8 @@ func (b *browser) Next(ctx context.Context, limit int) ([]driver.Delivery, error
 			if b.to[0] != "+" {
 				return nil, io.EOF
 			}
-			if err := sleep(ctx, browsePoll); err != nil {
-				return nil, err
+			if !backoff.Sleep(ctx, browsePoll) {
+				return nil, ctx.Err()
 			}
 			idle = 0
 		}

@@ -10,6 +10,7 @@ import (
 	goredis "github.com/redis/go-redis/v9"
 
 	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/backoff"
 	"github.com/ferry/ferry/internal/shard"
 )
 
@@ -247,8 +248,8 @@ func (l *lane) request(ctx context.Context, verb string, script *goredis.Script,
 		case !transient(err) || time.Now().After(giveUp):
 			return nil, explain(verb+" "+l.keys[1], err)
 		}
-		if err := sleep(ctx, pause); err != nil {
-			return nil, err
+		if !backoff.Sleep(ctx, pause) {
+			return nil, ctx.Err()
 		}
 	}
 }

@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/backoff"
+	"github.com/ferry/ferry/internal/wake"
 )
 
 // What a bell says, other than a list of shards with new entries.
@@ -39,10 +41,7 @@ type signal chan struct{}
 func newSignal() signal { return make(signal, 1) }
 
 func (s signal) raise() {
-	select {
-	case s <- struct{}{}:
-	default:
-	}
+	wake.Up(s)
 }
 
 func join(ctx context.Context, g *group, t *topic) (driver.Member, error) {
@@ -101,7 +100,7 @@ func (m *member) applyRetention(ctx context.Context) {
 		if _, err := m.group.d.trim(ctx, m.topic); err != nil && !transient(err) && !missing(err) {
 			m.group.spec.Logger.WarnContext(ctx, "redis: retention was not applied", "topic", m.topic.name, "error", explain("trim", err))
 		}
-		_ = sleep(ctx, retentionInterval) // The loop checks the context.
+		backoff.Sleep(ctx, retentionInterval) // The loop checks the context.
 	}
 }
 

@@ -8,6 +8,8 @@ import (
 	"time"
 
 	goredis "github.com/redis/go-redis/v9"
+
+	"github.com/ferry/ferry/internal/backoff"
 )
 
 // subscription is a connection that listens to channels. Unlike go-redis's own
@@ -53,7 +55,7 @@ func (s *subscription) open(ctx context.Context) error {
 func (s *subscription) listen(heard func(*goredis.Message), resumed func(cause error)) {
 	lease := s.d.cfg.Lease
 	s.d.calls.start(func() {
-		for sleep(s.life, s.d.pulse.Until(lease/4)) == nil {
+		for backoff.Sleep(s.life, s.d.pulse.Until(lease/4)) {
 			_ = s.current().Ping(s.life) // The reader notices if no answer comes.
 		}
 	})
@@ -61,7 +63,7 @@ func (s *subscription) listen(heard func(*goredis.Message), resumed func(cause e
 		for {
 			cause := s.relay(heard)
 			for pause := 5 * time.Millisecond; ; pause = min(2*pause, lease/8) {
-				if sleep(s.life, pause) != nil {
+				if !backoff.Sleep(s.life, pause) {
 					return
 				}
 				if s.open(s.life) == nil {

@@ -20,14 +20,6 @@ import (
 	"github.com/ferry/ferry/sqs/internal/awstest"
 )
 
-func wantKind(t *testing.T, err, kind error, words ...string) {
-	t.Helper()
-	if !errors.Is(err, kind) {
-		t.Errorf("got error %v, want the kind %q", err, kind)
-	}
-	wantError(t, err, words...)
-}
-
 // STS's "denied" is not a sign of life from SQS, nor its silence a message that may have been stored.
 func TestCredentialsThatCannotBeRenewedAreAnOutage(t *testing.T) {
 	bothModes(t, func(t *testing.T, r *rig, send string) {

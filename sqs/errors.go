@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"net"
 	"net/http"
 	"strings"
@@ -17,6 +16,7 @@ import (
 	smithyhttp "github.com/aws/smithy-go/transport/http"
 
 	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/backoff"
 )
 
 // The SDK's retries report only the last attempt, which would hide that an
@@ -155,16 +155,5 @@ func setupError(doing string, err error) error {
 
 // pause backs off after the given number of failures, and reports whether ctx is still live.
 func pause(ctx context.Context, failures int) bool {
-	d := 50 * time.Millisecond << min(failures, 5)
-	return sleep(ctx, d/2+rand.N(d/2))
-}
-
-func sleep(ctx context.Context, d time.Duration) bool {
-	timer := time.NewTimer(d)
-	defer timer.Stop()
-	select {
-	case <-timer.C:
-	case <-ctx.Done():
-	}
-	return ctx.Err() == nil
+	return backoff.Sleep(ctx, backoff.Delay(failures+1, 40*time.Millisecond, 1500*time.Millisecond))
 }

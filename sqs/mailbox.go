@@ -12,6 +12,7 @@ import (
 	"github.com/aws/aws-sdk-go-v2/service/sqs/types"
 
 	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/backoff"
 )
 
 const (
@@ -61,7 +62,7 @@ func (d *Driver) Listen(ctx context.Context, m driver.Mailbox) error {
 			m.Logger.Warn("sqs: the reply queues of callers that died cannot be deleted", "error", redact(err))
 		}
 	})
-	for sleep(ctx, aliveInterval) {
+	for backoff.Sleep(ctx, aliveInterval) {
 		if err := d.vouchFor(ctx, q); err != nil && ctx.Err() == nil {
 			m.Logger.Warn("sqs: another caller may take a reply queue for abandoned", "error", err)
 		}

@@ -16,6 +16,7 @@ import (
 	"github.com/aws/aws-sdk-go-v2/service/sqs/types"
 
 	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/backoff"
 )
 
 const (
@@ -145,7 +146,7 @@ func (d *Driver) createQueue(ctx context.Context, name string, retention time.Du
 	}
 	// AWS, unlike an emulator, needs a second before a new queue is used, and sometimes more.
 	if err == nil && regionOf(aws.ToString(out.QueueUrl)) != "" {
-		sleep(ctx, time.Second)
+		backoff.Sleep(ctx, time.Second)
 	}
 	for failures := 0; ; failures++ {
 		q, err := d.findQueue(ctx, name)
