@@ -247,3 +247,12 @@ next:
 	}
 	return winners
 }
+
+// Fields gives the types of a struct's fields by their names in JSON.
+func Fields(t reflect.Type) map[string]reflect.Type {
+	fields := map[string]reflect.Type{}
+	for _, f := range visible(fieldsOf(t, nil, false)) {
+		fields[f.name] = f.typ
+	}
+	return fields
+}

@@ -1,0 +1,79 @@
+package registry
+
+import (
+	"context"
+	"fmt"
+	"reflect"
+	"slices"
+
+	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/broker/codec/internal/format"
+)
+
+// framedType is the content type of a body with a prefix, which no reader of the bare format could parse.
+const framedType = "application/octet-stream"
+
+type codec struct {
+	registry *Registry
+	inner    format.Codec
+}
+
+type writerKey struct {
+	codec format.Codec
+	topic string
+	value reflect.Type
+}
+
+type readerKey struct {
+	codec format.Codec
+	id    schemaID
+}
+
+func (c *codec) Schema(t reflect.Type) (broker.Schema, error) {
+	s, err := c.inner.Schema(t)
+	if !c.registry.cfg.GUIDHeader {
+		s.ContentType = framedType
+	}
+	return s, err
+}
+
+func (c *codec) Encode(ctx context.Context, topic string, v any, m *broker.Message) error {
+	key := writerKey{c.inner, topic, reflect.TypeOf(v)}
+	w, err := c.registry.writers.get(ctx, key, func() (*writer, int, error) {
+		w, err := c.newWriter(ctx, topic, key.value)
+		return w, 0, err
+	})
+	if err != nil {
+		return err
+	}
+	if m.Body, err = w.write(v); err != nil {
+		return err
+	}
+	m.ContentType = w.contentType
+	if c.registry.cfg.GUIDHeader {
+		m.Headers.Set(schemaHeader, string(w.mark))
+	} else {
+		m.Headers.Del(schemaHeader)
+		m.Body = slices.Concat(w.mark, m.Body)
+	}
+	return nil
+}
+
+func (c *codec) Decode(ctx context.Context, _ string, m *broker.Message, v any) error {
+	f, err := unframe(m, c.inner.Format() == broker.ProtobufSchema)
+	if err != nil {
+		return err
+	}
+	read, err := c.registry.readers.get(ctx, readerKey{c.inner, f.id}, func() (format.Read, int, error) { return c.newReader(ctx, f.id) })
+	if err == nil {
+		err = read(f.payload, f.index, v)
+	}
+	if err == nil {
+		return nil
+	}
+	err = fmt.Errorf("schema %s: %w", f.id, err)
+	if missing(err) && broker.DeliveryFrom(ctx).Attempt == 1 {
+		return broker.RetryAfter(err, pause) // this node may lag behind the one that registered it
+	}
+	return err
+}
