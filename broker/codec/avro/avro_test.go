@@ -1,0 +1,91 @@
+package avro_test
+
+import (
+	"context"
+	"encoding/binary"
+	"fmt"
+	"reflect"
+	"strings"
+	"testing"
+
+	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/broker/codec/avro"
+	"github.com/ferry/ferry/broker/codec/internal/codectest"
+)
+
+func Example() {
+	type Payment struct {
+		ID     string `avro:"id"`
+		Method string `avro:"method"`
+	}
+	payments := broker.Topic[Payment]{Name: "payments", Codec: avro.Must(avro.New(`{
+		"type": "record", "name": "shop.Payment", "fields": [
+			{"name": "id", "type": "string"},
+			{"name": "method", "type": {"type": "enum", "name": "Method", "symbols": ["CARD", "CASH"]}}
+		]}`))}
+
+	m, err := payments.Encode(context.Background(), Payment{ID: "p1", Method: "CASH"})
+	fmt.Printf("%q %v\n", m.Body, err)
+	_, err = payments.Encode(context.Background(), Payment{ID: "p2", Method: "BARTER"})
+	fmt.Println(broker.IsPermanent(err), strings.Contains(err.Error(), "field method"))
+	// Output:
+	// "\x04p1\x02" <nil>
+	// true true
+}
+
+type tree struct {
+	Label  string  `avro:"label"`
+	Counts []int64 `avro:"counts"`
+	Next   *tree   `avro:"next"`
+}
+
+var trees = broker.Topic[tree]{Name: "trees", Codec: avro.Must(avro.For[tree]("garden"))}
+
+func TestDerivedSchemaRoundTrips(t *testing.T) {
+	want := tree{"a", []int64{1, -1 << 63}, &tree{Label: "b", Counts: []int64{2}}}
+	if got := codectest.Decode(t, trees, codectest.Encode(t, trees, want)); !reflect.DeepEqual(got, want) {
+		t.Errorf("got %+v, want %+v", got, want)
+	}
+	if s, err := trees.Schema(); err != nil || s.Name != "garden.tree" || s.Format != broker.AvroSchema {
+		t.Errorf("the schema is %+v, %v", s, err)
+	}
+}
+
+func TestBadBodiesAreRefused(t *testing.T) {
+	huge := string(binary.AppendVarint(nil, 1<<60))
+	for name, c := range map[string]struct{ body, says string }{
+		"cut short":   {"\x08a", "field label"},
+		"huge string": {huge, "field label"},
+		"huge count":  {"\x00" + huge + "\x02", "field counts"},
+		"no branch":   {"\x00\x00\x08", "field next"},
+		"deep":        {strings.Repeat("\x00\x00\x02", 100_000), "field next.next"},
+		"trailing":    {"\x00\x00\x00xy", "2 bytes follow"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			_, err := trees.Decode(t.Context(), &broker.Message{Body: []byte(c.body)})
+			codectest.Refused(t, err, c.says)
+		})
+	}
+	_, err := trees.Decode(t.Context(), &broker.Message{})
+	codectest.Refused(t, err, "tombstone")
+
+	nulls := broker.Topic[[]any]{Codec: avro.Must(avro.New(`{"type": "array", "items": "null"}`))}
+	_, err = nulls.Decode(t.Context(), &broker.Message{Body: []byte(huge + "\x00")})
+	codectest.Refused(t, err, "4096")
+}
+
+func TestAnEmptyValueIsNoTombstone(t *testing.T) {
+	pings := broker.Topic[struct{}]{Codec: avro.Must(avro.New(`{"type": "record", "name": "Ping", "fields": []}`))}
+	codectest.Decode(t, pings, codectest.Encode(t, pings, struct{}{}))
+}
+
+func TestBadSchemasAreRefused(t *testing.T) {
+	const outer = `{"type": "record", "name": "a.Outer", "fields": [{"name": "x", "type": "Inner"}]}`
+	inner := broker.SchemaReference{Name: "a.Inner", Text: `{"type": "fixed", "name": "a.Inner", "size": 1}`}
+	if _, err := avro.New(outer); err == nil || !strings.Contains(err.Error(), "Inner") {
+		t.Errorf("with a type missing: %v", err)
+	}
+	if _, err := avro.New(`["null", "a.Outer"]`, broker.SchemaReference{Name: "a.Outer", Text: outer}, inner); err == nil || !strings.Contains(err.Error(), "must come before") {
+		t.Errorf("with references out of order: %v", err)
+	}
+}
