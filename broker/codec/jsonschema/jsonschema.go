@@ -105,6 +105,9 @@ func (c *codec) validate(body []byte, target reflect.Type) error {
 	if err != nil {
 		return err
 	}
+	if doc == nil && shapeOf(target).fields != nil { // a schema with no "type" allows it
+		return format.Fault("is null, which would pass for a zero value")
+	}
 	v, pooled := c.validators.Get().(*validator)
 	if !pooled {
 		if v, err = newValidator(c.description); err != nil {

@@ -72,7 +72,7 @@ func TestBadBodiesAreRefused(t *testing.T) {
 		"cut short":   {`{"lines": [{"cents": 1`, `"lines.0" is not JSON`},
 		"trailing":    {`{"lines": []} {}`, "goes on after"},
 		"not UTF-8":   {"{\"lines\": [], \"x\": \"\xff\"}", "not UTF-8"},
-		"null":        {`null`, "the body is null, not object"},
+		"null":        {`null`, "the body is null"},
 		"empty":       {``, "not JSON"},
 	} {
 		t.Run(name, func(t *testing.T) {
