@@ -59,6 +59,7 @@ require (
 	github.com/cloudevents/sdk-go/protocol/kafka_sarama/v2 v2.16.2
 	github.com/cloudevents/sdk-go/v2 v2.16.2
 	github.com/ferry/ferry v0.0.0
+	github.com/twmb/franz-go/pkg/sr v1.9.0
 	google.golang.org/protobuf v1.36.12
 )
 

@@ -6,6 +6,7 @@
 package contract
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -124,7 +125,7 @@ func both[S any](committed, current broker.Schema, mode Compatibility, compile f
 func avroBreaks(writer, reader *avro.Schema, _ bool) []string {
 	err := avroschema.Compatible(writer, reader)
 	if e, ok := errors.AsType[*avro.CompatibilityError](err); ok {
-		return []string{fault(e.Path, "%s (the writer has %s, the reader %s)", e.Detail, e.WriterType, e.ReaderType)}
+		return []string{fault(e.Path, "%s (the writer has %s, the reader %s)", e.Detail, cmp.Or(e.WriterType, "none"), e.ReaderType)}
 	}
 	if err != nil {
 		return []string{err.Error()}

@@ -83,12 +83,12 @@ func TestAvro(t *testing.T) {
 	}
 	checkChanges(t, broker.AvroSchema, func(fields string) string { return `{"type": "record", "name": "M", "fields": [` + fields + `]}` }, map[string]change{
 		"added with a default": {``, a(`"int", "default": 0`), "", ""},
-		"added":                {``, a(`"int"`), "M.a", ""},
-		"removed":              {a(`"int"`), ``, "", "M.a"},
-		"widened":              {a(`"int"`), a(`"long"`), "", "M.a"},
-		"made nullable":        {a(`"int"`), a(`["null", "int"]`), "", "M.a"},
-		"symbol added":         {a(`{"type": "enum", "name": "E", "symbols": ["X"]}`), a(`{"type": "enum", "name": "E", "symbols": ["X", "Y"]}`), "", "M.a"},
-		"unit changed":         {inner("millis"), inner("micros"), "M.a.at", "M.a.at"},
+		"added":                {``, a(`"int"`), "a", ""},
+		"removed":              {a(`"int"`), ``, "", "a"},
+		"widened":              {a(`"int"`), a(`"long"`), "", "a"},
+		"made nullable":        {a(`"int"`), a(`["null", "int"]`), "", "a"},
+		"symbol added":         {a(`{"type": "enum", "name": "E", "symbols": ["X"]}`), a(`{"type": "enum", "name": "E", "symbols": ["X", "Y"]}`), "", "a"},
+		"unit changed":         {inner("millis"), inner("micros"), "a.at", "a.at"},
 		"recursive":            {a(`["null", "M"]`), a(`["null", "M"], "doc": "x"`), "", ""},
 	})
 }
@@ -127,6 +127,7 @@ func TestJSONSchema(t *testing.T) {
 		"enum opened":    {`{"enum": ["x"]}`, `{"type": "string"}`, "", "a"},
 		"items":          {`{"items": ` + number + `}`, `{"items": {"type": "string"}}`, "a[]", "a[]"},
 		"map values":     {`{"additionalProperties": {"type": "integer"}}`, `{"additionalProperties": ` + number + `}`, "", "a.*"},
+		"constant":       {`{"not": {"const": false}}`, `{"not": {"const": ""}}`, "a", "a"},
 		"respelled":      {`{"type": ["number", "null"]}`, `{"oneOf": [{"type": "null"}, ` + number + `]}`, "", ""},
 		"in a branch":    {`{"anyOf": [{"type": "null"}, {"type": "object"}]}`, `{"anyOf": [{"type": "null"}, {"type": "object", "required": ["x"]}]}`, "a.x", ""},
 		"allOf":          {`{"allOf": [` + number + `, {"minimum": 2}]}`, `{"type": "number", "minimum": 1}`, "", "a"},

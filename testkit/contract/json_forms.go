@@ -84,6 +84,11 @@ func (s *speller) write(v reflect.Value) {
 	}
 	s.WriteString("(")
 	defer s.WriteString(")")
+	if v.Kind() == reflect.Interface {
+		fmt.Fprint(s, v.Elem().Type())
+		s.write(v.Elem())
+		return
+	}
 	switch part := v.Interface().(type) {
 	case *jsonschema.Schema:
 		if number, met := s.numbers[part]; met {
@@ -96,8 +101,7 @@ func (s *speller) write(v reflect.Value) {
 		return
 	}
 	switch v.Kind() {
-	case reflect.Pointer, reflect.Interface:
-		fmt.Fprint(s, v.Elem().Type())
+	case reflect.Pointer:
 		s.write(v.Elem())
 	case reflect.Struct:
 		for field, value := range v.Fields() {

@@ -119,9 +119,9 @@ func TestAvroResolution(t *testing.T) {
 		t.Errorf("got %s", got)
 	}
 	for i, c := range []struct{ fields, says string }{
-		{`{"name": "cents", "type": "double"}`, "Sale.cents"},
-		{`{"name": "note", "type": "string"}`, "Sale.cents"},
-		{`{"name": "cents", "type": "long"}, ` + strings.Replace(at, "millis", "micros", 1), "Sale.at"},
+		{`{"name": "cents", "type": "double"}`, "at cents:"},
+		{`{"name": "note", "type": "string"}`, "at cents:"},
+		{`{"name": "cents", "type": "long"}, ` + strings.Replace(at, "millis", "micros", 1), "at at:"},
 	} {
 		_, err := sales.Decode(t.Context(), f.written(fmt.Sprint(i), sr.Schema{Schema: record(c.fields)}, "\x00\x00"))
 		codectest.Refused(t, err, c.says)

@@ -49,7 +49,7 @@ func Compatible(writer, reader *avro.Schema) error {
 	u := units{writer: named{}, reader: named{}, seen: map[[2]*avro.SchemaNode]bool{}}
 	u.writer.collect(w)
 	u.reader.collect(r)
-	return u.compare(w, r, r.Name)
+	return u.compare(w, r, "")
 }
 
 // named finds types by full name, and by the short name that a schema may use within a namespace.
@@ -127,7 +127,7 @@ func (u units) comparePair(w, r *avro.SchemaNode, path string) error {
 	for i, rf := range r.Fields {
 		for j, wf := range w.Fields {
 			if wf.Name == rf.Name || slices.Contains(rf.Aliases, wf.Name) {
-				if err := u.compare(&w.Fields[j].Type, &r.Fields[i].Type, path+"."+rf.Name); err != nil {
+				if err := u.compare(&w.Fields[j].Type, &r.Fields[i].Type, strings.TrimPrefix(path+"."+rf.Name, ".")); err != nil {
 					return err
 				}
 			}
