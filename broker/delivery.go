@@ -2,13 +2,8 @@ package broker
 
 import (
 	"context"
-	"slices"
-	"sync"
-	"sync/atomic"
-	"time"
 
 	"github.com/ferry/ferry/broker/driver"
-	"github.com/ferry/ferry/broker/internal/engine"
 )
 
 // Position is a message's place in the broker: a Partition, an Offset (or -1)
@@ -52,99 +47,4 @@ func Arrived(ctx context.Context) *Message {
 		return nil
 	}
 	return messageOf(&a.original.Envelope)
-}
-
-type attemptKey struct{}
-
-func attemptFrom(ctx context.Context) *attempt {
-	a, _ := ctx.Value(attemptKey{}).(*attempt)
-	return a
-}
-
-// An attempt is a handler's context and message in one allocation. Most handlers
-// never wait on their context, so its timer is made only when asked for.
-type attempt struct {
-	adapter  *adapter
-	position Position
-	key      string
-	message  Message
-	original *engine.Message // valid until over
-	arrived  cause
-	cause    atomic.Pointer[cause]
-
-	parent   context.Context
-	deadline time.Time
-	mu       sync.Mutex
-	timed    *timed
-	over     bool
-	number   int32
-}
-
-// timed is kept apart so that an attempt with a 256-byte body stays in the allocator's 768-byte class.
-type timed struct {
-	context.Context
-	cancel context.CancelFunc
-}
-
-// newAttempt gives the message a body of its own, in the same allocation if it is small.
-func newAttempt(body []byte) (a *attempt, own []byte) {
-	switch n := len(body); {
-	case n == 0 || n > 512:
-		return new(attempt), slices.Clone(body)
-	case n <= 128:
-		both := new(attemptWith[[128]byte])
-		a, own = &both.attempt, both.body[:n:n]
-	case n <= 256:
-		both := new(attemptWith[[256]byte])
-		a, own = &both.attempt, both.body[:n:n]
-	default:
-		both := new(attemptWith[[512]byte])
-		a, own = &both.attempt, both.body[:n:n]
-	}
-	copy(own, body)
-	return a, own
-}
-
-type attemptWith[B [128]byte | [256]byte | [512]byte] struct {
-	attempt
-	body B
-}
-
-func (a *attempt) Deadline() (time.Time, bool) { return a.deadline, true }
-func (a *attempt) Done() <-chan struct{}       { return a.context().Done() }
-func (a *attempt) Err() error                  { return a.context().Err() }
-
-func (a *attempt) Value(key any) any {
-	if key == (attemptKey{}) {
-		return a
-	}
-	a.mu.Lock()
-	timed := a.timed
-	a.mu.Unlock()
-	if timed != nil { // this is how derived contexts attach without a goroutine
-		return timed.Value(key)
-	}
-	return a.parent.Value(key)
-}
-
-func (a *attempt) context() context.Context {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if a.timed == nil {
-		a.timed = new(timed)
-		if a.timed.Context, a.timed.cancel = context.WithDeadline(a.parent, a.deadline); a.over {
-			a.timed.cancel()
-		}
-	}
-	return a.timed.Context
-}
-
-func (a *attempt) end() {
-	a.mu.Lock()
-	a.over, a.original = true, nil
-	timed := a.timed
-	a.mu.Unlock()
-	if timed != nil {
-		timed.cancel()
-	}
 }

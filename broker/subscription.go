@@ -4,16 +4,11 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"log/slog"
-	"math"
 	"slices"
 	"time"
 
 	"github.com/ferry/ferry/broker/driver"
-	"github.com/ferry/ferry/broker/internal/engine"
-	"github.com/ferry/ferry/broker/internal/verdict"
 	"github.com/ferry/ferry/broker/internal/wire"
-	"github.com/ferry/ferry/internal/backoff"
 )
 
 // Start says where a new group begins: at the earliest message retained (the
@@ -107,92 +102,4 @@ func (b *Bus) check(s *Subscription) error {
 		}
 	}
 	return nil
-}
-
-func defaultBackoff(attempt int) time.Duration {
-	return backoff.Delay(attempt, 500*time.Millisecond, 30*time.Second)
-}
-
-// policy lets the middleware set a subscription's policy, and validates it.
-func (b *Bus) policy(s *Subscription, middleware []Middleware) (Policy, error) {
-	defaults := Policy{MaxAttempts: 5, MaxCrashes: 3, Backoff: defaultBackoff, DeadLetterTopic: wire.DeadLetterTopic(s.Topic, s.Group)}
-	if s.AtMostOnce {
-		defaults.MaxAttempts, defaults.Exhausted = 1, ActionDiscard
-	}
-	p := defaults
-	for _, mw := range middleware {
-		if mw.Policy != nil {
-			mw.Policy(&p)
-		}
-	}
-	p.guard(b.cfg.Logger)
-	if p.DeadLetterTopic == "" || p.DeadLetterTopic == s.Topic { // a reader of shared dead letters must not feed itself
-		p.DeadLetterTopic = defaults.DeadLetterTopic
-	}
-	switch err := cmp.Or(p.refusal, p.checkLimits(s)); {
-	case err != nil:
-		return p, err
-	case p.MaxAttempts < 1:
-		return p, fmt.Errorf("its MaxAttempts is %d: use 1 or more", p.MaxAttempts)
-	case p.Exhausted > ActionPause:
-		return p, fmt.Errorf("its policy has the unknown Action %d", p.Exhausted)
-	case !p.usesTopic():
-		return p, nil
-	case !b.abilities.Durable:
-		return p, driver.Errorf(ErrUnsupported, "%s keeps no dead letters in this mode: let the policy discard them", b.abilities.System)
-	}
-	return p, wire.CheckName("dead-letter topic", p.DeadLetterTopic)
-}
-
-func (p *Policy) checkLimits(s *Subscription) error {
-	switch b := p.Breaker; {
-	case p.MaxCrashes < 0 || p.MaxCrashes > engine.MaxCrashes:
-		return fmt.Errorf("its MaxCrashes is %d: use 1 to %d, or 0 for no protection", p.MaxCrashes, engine.MaxCrashes)
-	case p.Rate < 0 || math.IsNaN(p.Rate) || math.IsInf(p.Rate, 0) || p.Burst < 0:
-		return errors.New("its Rate must be finite, and neither it nor Burst negative: use 0 for no limit")
-	case b == Breaker{}:
-	case b.Failures < 2 || b.Cooldown <= 0 || b.MaxOpen <= 0:
-		return errors.New("its Breaker needs 2 or more Failures, and a positive Cooldown and MaxOpen")
-	case s.AtMostOnce:
-		return driver.Errorf(ErrUnsupported, "a breaker runs failed messages again, which AtMostOnce forbids: remove one of them")
-	}
-	return nil
-}
-
-// guard makes a policy's functions fall back on the defaults if they are nil or panic.
-func (p *Policy) guard(log *slog.Logger) {
-	wait, retryable := p.Backoff, p.Retryable
-	survive := func() {
-		if value := recover(); value != nil {
-			log.Error("ferry: a retry policy's function failed; using the default", "error", verdict.Panicked(value))
-		}
-	}
-	p.Backoff = func(attempt int) (d time.Duration) {
-		defer survive()
-		if d = defaultBackoff(attempt); wait != nil {
-			d = wait(attempt)
-		}
-		return d
-	}
-	p.Retryable = func(err error) (retry bool) {
-		defer survive()
-		if retry = true; retryable != nil {
-			retry = retryable(err)
-		}
-		return retry
-	}
-}
-
-func (p *Policy) usesTopic() bool { return p.Exhausted == ActionDeadLetter && p.Park == nil }
-
-// hold estimates how long a message is held if every attempt times out and waits in place.
-func (p *Policy) hold(timeout time.Duration) time.Duration {
-	const sampled, century = 100, 100 * 365 * 24 * time.Hour
-	total, wait := float64(p.MaxAttempts)*float64(timeout), 0.0
-	for attempt := 1; attempt < min(p.MaxAttempts, sampled); attempt++ {
-		wait = float64(p.Backoff(attempt))
-		total += wait
-	}
-	total += wait * float64(max(p.MaxAttempts-sampled, 0))
-	return time.Duration(min(total, float64(century)))
 }
