@@ -63,30 +63,7 @@ const (
 // It deletes nothing: have the store expire blobs once no message can refer to them.
 func ClaimCheck(cfg ClaimCheckConfig) broker.Middleware {
 	invalid := cfg.complete()
-	handle := func(next broker.Handler) broker.Handler {
-		return func(ctx context.Context, m *broker.Message) error {
-			if err := cfg.redeem(ctx, m); err != nil {
-				return err
-			}
-			return next(ctx, m)
-		}
-	}
-	return broker.Middleware{
-		Policy: func(p *broker.Policy) { p.Refuse(invalid) },
-		Publish: func(next broker.Publisher) broker.Publisher {
-			return broker.PublisherFunc(func(ctx context.Context, topic string, msgs ...*broker.Message) error {
-				if invalid != nil {
-					return broker.Permanent(invalid)
-				}
-				checked, err := cfg.checkIn(ctx, msgs)
-				if err != nil {
-					return err
-				}
-				return next.Publish(ctx, topic, checked...)
-			})
-		},
-		Handle: handle, HandleBatch: broker.EachInBatch(handle),
-	}
+	return transform(invalid, cfg.checkIn, cfg.redeem)
 }
 
 func (c *ClaimCheckConfig) complete() error {

@@ -31,35 +31,19 @@ func Envelope(layout Layout) broker.Middleware {
 	if layout != nil {
 		invalid = layout.check()
 	}
-	handle := func(next broker.Handler) broker.Handler {
-		return func(ctx context.Context, m *broker.Message) error {
-			if err := open(layout, m); err != nil {
-				return err
+	wrapAll := func(_ context.Context, msgs []*broker.Message) ([]*broker.Message, error) {
+		wrapped := make([]*broker.Message, len(msgs))
+		for i, m := range msgs {
+			if wrapped[i] = new(*m); m.Body == nil {
+				continue
 			}
-			return next(ctx, m)
+			if err := layout.wrap(wrapped[i]); err != nil {
+				return nil, misfit(len(msgs), i, err)
+			}
 		}
+		return wrapped, nil
 	}
-	return broker.Middleware{
-		Policy: func(p *broker.Policy) { p.Refuse(invalid) },
-		Publish: func(next broker.Publisher) broker.Publisher {
-			return broker.PublisherFunc(func(ctx context.Context, topic string, msgs ...*broker.Message) error {
-				if invalid != nil {
-					return broker.Permanent(invalid)
-				}
-				wrapped := make([]*broker.Message, len(msgs))
-				for i, m := range msgs {
-					if wrapped[i] = new(*m); m.Body == nil {
-						continue
-					}
-					if err := layout.wrap(wrapped[i]); err != nil {
-						return misfit(len(msgs), i, err)
-					}
-				}
-				return next.Publish(ctx, topic, wrapped...)
-			})
-		},
-		Handle: handle, HandleBatch: broker.EachInBatch(handle),
-	}
+	return transform(invalid, wrapAll, func(_ context.Context, m *broker.Message) error { return open(layout, m) })
 }
 
 // misfit rejects a whole call, but only the message at fault for good.
