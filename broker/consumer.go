@@ -143,7 +143,7 @@ func (c *Consumer) setUp(ctx context.Context, s *Subscription, w work) error {
 	cfg := engine.Config{
 		Spec: spec, Group: c.group, Layout: b.layout, BacklogTrails: b.abilities.BacklogTrails, Keyed: !s.Unordered, Private: c.private,
 		MaxAttempts: policy.MaxAttempts, Backoff: policy.Backoff, Retryable: policy.Retryable,
-		Exhausted: engine.Action(policy.Exhausted), Handle: ad.handle, DeadLetter: deadLetter,
+		Exhausted: engine.Action(policy.Exhausted), Handle: ad.handle, DeadLetter: deadLetter, Parks: policy.Park != nil,
 		MaxCrashes: policy.MaxCrashes, Dock: dock, Rate: policy.Rate, Burst: max(policy.Burst, 1), Breaker: engine.Breaker(policy.Breaker),
 	}
 	if b.abilities.Local { // it may run on virtual time, which a channel from outside would stop

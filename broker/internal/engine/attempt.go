@@ -196,6 +196,9 @@ func (s *scheduler) report(e *Event) {
 	if e.Step == Discarded && errors.Is(e.Err, verdict.ErrOtherCopy) {
 		step.level = slog.LevelDebug
 	}
+	if e.Step == DeadLettered && s.cfg.Parks {
+		step.text = "ferry: message parked"
+	}
 	if log.Enabled(s.ctx, step.level) {
 		attrs := []slog.Attr{slog.String("id", e.Message.ID), slog.Int("attempt", e.Message.Attempt)}
 		if e.Err != nil {

@@ -75,7 +75,9 @@ type Config struct {
 	Handle func(ctx context.Context, m *Message) error
 	// DeadLetter returns nil once the message is safe elsewhere.
 	DeadLetter func(ctx context.Context, m *Message, f wire.Failure) error
-	Observe    func(ctx context.Context, e *Event)
+	// Parks means that DeadLetter writes to no topic, so the log must not send people there.
+	Parks   bool
+	Observe func(ctx context.Context, e *Event)
 	// Beside runs during each Run, whose drain waits for it. It may call Replay.
 	Beside func(ctx context.Context)
 }
