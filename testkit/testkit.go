@@ -16,6 +16,7 @@ import (
 
 	"github.com/ferry/ferry/broker"
 	"github.com/ferry/ferry/broker/memory"
+	"github.com/ferry/ferry/outbox"
 )
 
 // processStart tells the real clock from synctest's, which starts in 2000.
@@ -28,11 +29,12 @@ type Bus struct {
 	// Patience bounds WaitIdle. It is 30s, or a week of virtual time under synctest.
 	Patience time.Duration
 
-	t      testing.TB
-	memory *memory.Driver
+	t        testing.TB
+	memory   *memory.Driver
+	outboxes []*outbox.Outbox
 
 	mu          sync.Mutex
-	publishes   int
+	activity    int // counts publishes and finished attempts
 	originals   map[origin][]*broker.Message
 	deadLetters []broker.Event
 }
@@ -58,7 +60,7 @@ func NewLike(t testing.TB, system string, middleware ...broker.Middleware) *Bus 
 	b.must(err)
 	b.Bus, err = broker.New(b.memory, broker.Config{
 		Source: "test", Provision: true, Logger: slog.New(slog.NewTextHandler(t.Output(), nil)),
-		Middleware: append([]broker.Middleware{{Publish: b.record, Observe: b.observe}}, middleware...),
+		Middleware: append([]broker.Middleware{b.witness()}, middleware...),
 	})
 	b.must(err)
 	ctx, stop := context.WithCancel(context.Background())
@@ -84,6 +86,26 @@ func (b *Bus) must(err error) {
 	}
 }
 
+// witness is the outermost middleware, so an attempt ends there after its transaction has.
+func (b *Bus) witness() broker.Middleware {
+	ended := func() { b.locked(func() { b.activity++ }) }
+	return broker.Middleware{
+		Publish: b.record, Observe: b.observe,
+		Handle: func(next broker.Handler) broker.Handler {
+			return func(ctx context.Context, m *broker.Message) error {
+				defer ended()
+				return next(ctx, m)
+			}
+		},
+		HandleBatch: func(next broker.BatchHandler) broker.BatchHandler {
+			return func(ctx context.Context, batch []*broker.Message) error {
+				defer ended()
+				return next(ctx, batch)
+			}
+		},
+	}
+}
+
 // record keeps each confirmed message as it was before the application's middleware.
 func (b *Bus) record(next broker.Publisher) broker.Publisher {
 	return broker.PublisherFunc(func(ctx context.Context, topic string, msgs ...*broker.Message) error {
@@ -92,7 +114,7 @@ func (b *Bus) record(next broker.Publisher) broker.Publisher {
 			copies[i] = new(*m)
 			copies[i].Body = slices.Clone(m.Body)
 		}
-		b.locked(func() { b.publishes++ })
+		b.locked(func() { b.activity++ })
 		broker.PublicationFrom(ctx).OnOutcome(func(err error) {
 			b.mu.Lock()
 			defer b.mu.Unlock()
@@ -134,13 +156,14 @@ func (b *Bus) WaitIdle() {
 	ctx, cancel := context.WithTimeout(b.t.Context(), b.Patience)
 	defer cancel()
 	for before, after := 0, -1; before != after; {
-		b.locked(func() { before = b.publishes })
+		b.locked(func() { before = b.activity })
+		b.awaitRelays(ctx)
 		b.must(b.Flush(ctx))
 		if err := b.memory.WaitIdle(ctx); err != nil {
 			b.t.Fatalf("testkit: not idle after %v (under testing/synctest, backoff takes no time): %v\nhealth: %v",
 				b.Patience, err, b.Health(b.t.Context()))
 		}
-		b.locked(func() { after = b.publishes })
+		b.locked(func() { after = b.activity })
 	}
 }
 
