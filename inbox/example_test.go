@@ -8,11 +8,8 @@ import (
 	"log"
 	"log/slog"
 
-	"github.com/jackc/pgx/v5/pgxpool"
-
 	"github.com/ferry/ferry/broker"
 	"github.com/ferry/ferry/inbox"
-	"github.com/ferry/ferry/inbox/pgxinbox"
 	"github.com/ferry/ferry/outbox"
 )
 
@@ -96,16 +93,5 @@ func ExampleInbox_Parked() {
 			}
 		}
 		return nil
-	}
-}
-
-func Example_pgx() {
-	_ = func(pool *pgxpool.Pool) (*inbox.Inbox, broker.Handler, error) {
-		in, err := pgxinbox.New(pool, inbox.Config{})
-		handler := payments.Handler(func(ctx context.Context, p Payment) error {
-			_, err := pgxinbox.Tx(ctx).Exec(ctx, "INSERT INTO entries (account, cents) VALUES ($1, $2)", p.Account, p.Cents)
-			return err
-		})
-		return in, handler, err
 	}
 }

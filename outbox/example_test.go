@@ -7,14 +7,8 @@ import (
 	"log"
 	"time"
 
-	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgxpool"
-
 	"github.com/ferry/ferry/broker"
 	"github.com/ferry/ferry/outbox"
-	"github.com/ferry/ferry/outbox/cdc"
-	"github.com/ferry/ferry/outbox/oteloutbox"
-	"github.com/ferry/ferry/outbox/pgxoutbox"
 )
 
 type Order struct{ ID, Status string }
@@ -84,8 +78,6 @@ var (
 	ctx   context.Context
 	ob    *outbox.Outbox
 	tx    *sql.Tx
-	pool  *pgxpool.Pool
-	bus   *broker.Bus
 	order Order
 )
 
@@ -109,25 +101,4 @@ func ExampleOutbox_Parked() {
 func ExampleMigrationSQL() {
 	script, err := outbox.MigrationSQL(outbox.Config{Dialect: outbox.Postgres, Table: "shop.outbox"}, 0)
 	log.Print(script, err)
-}
-
-func Example_pgx() {
-	ob, err := pgxoutbox.New(pool, outbox.Config{Source: "shop"})
-	if err != nil {
-		log.Fatal(err)
-	}
-	err = pgx.BeginFunc(ctx, pool, func(tx pgx.Tx) error {
-		return orders.Publish(ctx, ob.In(tx), order)
-	})
-	log.Print(err)
-}
-
-func Example_changeDataCapture() {
-	err := cdc.Relay(ctx, bus, cdc.Config{URL: "postgres://relay@localhost:5432/shop"})
-	log.Print(err)
-}
-
-func Example_metrics() {
-	registration, err := oteloutbox.Register(ob, oteloutbox.Config{})
-	log.Print(registration, err)
 }
