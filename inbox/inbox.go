@@ -116,7 +116,7 @@ func MigrationSQL(cfg Config, from int) (string, error) {
 func (in *Inbox) Middleware() broker.Middleware { return in.core().Middleware() }
 
 // Tx returns the handler's transaction, which the handler must not commit or roll
-// back. It is nil outside a handler, and under an inbox from pgxinbox.
+// back. It is nil unless the subscription has [Inbox.Middleware], and under an inbox from pgxinbox.
 func Tx(ctx context.Context) *sql.Tx {
 	tx, _ := core.Tx(ctx).(sqlstore.SQLTx)
 	return tx.Tx
