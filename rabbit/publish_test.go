@@ -226,6 +226,13 @@ func TestGroupReportsAPublisherThatCountsShardsDifferently(t *testing.T) {
 }
 
 // The broker refuses a declaration whose arguments differ from the queue's.
+func TestStreamKeptForeverHasNoAgeLimit(t *testing.T) {
+	t.Parallel()
+	h := shared(t)
+	h.group(h.driver(h.is(rabbit.Topic{Stream: true}), func(c *rabbit.Config) { c.Retention = driver.Forever }), h.spec("g"))
+	h.native().queue("ferry.v1:"+h.topic+"::stream", amqp.Table{amqp.QueueTypeArg: "stream"}) // refused if its arguments differ
+}
+
 func TestProvisioningOptionsReachTheBroker(t *testing.T) {
 	t.Parallel()
 	h := shared(t)

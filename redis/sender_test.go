@@ -45,6 +45,14 @@ func TestRetentionTrimsOnlyWhatEveryGroupHasFinished(t *testing.T) {
 	wantEqual(t, "reports", f.log.lines("level="))
 }
 
+func TestRetentionMayBeForever(t *testing.T) {
+	f := shared(t)
+	f.sender(f.open("retention=forever"))
+	if stored := f.native.HGet(t.Context(), "ferry:v1:{"+f.topic+"}:settings", "retention_ms").Val(); stored != "0" {
+		t.Errorf("retention_ms is %q, want 0 for no limit", stored)
+	}
+}
+
 func TestFinishedEntriesStayForLaterGroups(t *testing.T) {
 	f := shared(t)
 	d := f.open("shards=1&lease=1h")
