@@ -149,6 +149,35 @@ func TestHalfFinishedBatchResumesAndIsReleased(t *testing.T) {
 	}
 }
 
+// Without the hint, a message that kills one survivor after another would never be marked.
+func TestAnotherMembersMessageComesAsRepeated(t *testing.T) {
+	t.Parallel()
+	d, topic := connect(t, bare(shared(t))), unique()
+	spec, sender := groupSpec(topic), topicSender(t, d, topic)
+	first := join(t, d, spec)
+	held := first.lane(t, topic)
+	send(t, sender, driver.Record{Key: "held", Body: []byte("held")})
+	fetch(t, held, 1)
+
+	survivor := join(t, d, spec).lane(t, topic)
+	eventually(t, "the survivor gets a later message", func() bool {
+		send(t, sender, driver.Record{Key: unique(), Body: []byte("later")})
+		got, ok := tryFetch(survivor)
+		if got.Repeated {
+			t.Error("a message that nobody had held is Repeated")
+		}
+		return ok
+	})
+	check(t, first.release(t, held))
+	got := fetch(t, survivor, 1)[0]
+	for string(got.Body) != "held" {
+		got = fetch(t, survivor, 1)[0]
+	}
+	if !got.Repeated {
+		t.Error("the message that the other member held is not Repeated")
+	}
+}
+
 func tryFetch(l driver.Lane) (driver.Delivery, bool) {
 	ctx, cancel := context.WithTimeout(context.Background(), time.Millisecond)
 	defer cancel()
