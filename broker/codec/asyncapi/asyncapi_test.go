@@ -93,7 +93,7 @@ func TestPayloadsNeedNoOtherFile(t *testing.T) {
 		{"name": "a", "type": ["null", "Money"], "default": "Money"}, {"name": "b", "type": "shop.Money"}]}`,
 		broker.SchemaReference{Name: "shop.Money", Text: `{"type": "fixed", "name": "shop.Money", "size": 8}`})
 	expect(t, at(t, service, path+"schema/fields", avro),
-		`[{"default":"Money","name":"a","type":["null",{"name":"shop.Money","size":8,"type":"fixed"}]},{"name":"b","type":"shop.Money"}]`)
+		`[{"default":"Money","name":"a","type":["null",{"name":"Money","namespace":"shop","size":8,"type":"fixed"}]},{"name":"b","type":"shop.Money"}]`)
 
 	proto := sendsSchema(broker.ProtobufSchema, `syntax = "proto3";`, broker.SchemaReference{Name: "money.proto", Text: "text"})
 	expect(t, at(t, service, path+"x-ferry-imports", proto), `{"money.proto":"text"}`)

@@ -75,7 +75,9 @@ func inlineAvro(schema any, namespace string, pending object) any {
 		}
 	case object:
 		if name, _ := s["name"].(string); strings.Contains(name, ".") {
-			namespace = name[:strings.LastIndex(name, ".")]
+			dot := strings.LastIndex(name, ".")
+			namespace = name[:dot]
+			s["namespace"], s["name"] = namespace, name[dot+1:] // AsyncAPI refuses the full name that Avro allows
 		} else if own, set := s["namespace"].(string); set {
 			namespace = own
 		}
