@@ -5,10 +5,12 @@ RUN     ?=
 SERVERS ?= all
 ARGS    ?=
 
+MODULES   ?= . $(if $(filter ./...,$(PKG)),internal/interop internal/bench)
 PLATFORMS ?= linux/amd64 linux/arm64 darwin/arm64 windows/amd64
 
-LINT_VERSION := 2.15.0
+LINT_VERSION := 2.12.2
 servers := go run ./internal/cmd/servers
+each_module = status=0; for module in $(MODULES); do (cd $$module && $(1)) || status=1; done; exit $$status
 
 .PHONY: help test bench chaos interop build dist install-check api vet lint tidy-check fetch servers servers-stop
 
@@ -16,6 +18,9 @@ help: ## list the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 test: ## test on real servers with the race detector [PKG=./kafka RUN=regexp SERVERS=kafka,nats ARGS=-v]
+ifneq ($(findstring ...,$(PKG))$(findstring console,$(PKG))$(findstring prometheus,$(PKG)),)
+	@internal/cmd/tools.sh || [ "$$CI" != true ]
+endif
 	@$(servers) test -servers '$(SERVERS)' -pkg '$(PKG)' -- -run '$(value RUN)' $(ARGS)
 
 bench: ## measure beside the native clients and the peers; see docs/performance.md [ARGS='-brokers kafka']
@@ -39,17 +44,18 @@ install-check: ## go get and go install HEAD from outside the checkout, by git a
 api: ## add new exports, commands and flags to the promises; see docs/compatibility.md
 	FERRY_RECORD_API=true go test -count=1 -run AsPromised ./internal/api ./cmd/ferry
 
-vet: ## run go vet
-	go vet $(PKG)
+vet: ## run go vet [MODULES=. PKG=...]
+	$(call each_module,go vet $(PKG))
 
-lint: ## run golangci-lint, installing it into the cache if need be
-	@lint=$$(internal/cmd/golangci-lint.sh $(LINT_VERSION)) && "$$lint" run $(PKG)
+lint: ## run golangci-lint, installing it into the cache if need be [MODULES=. PKG=...]
+	@lint=$$(internal/cmd/golangci-lint.sh $(LINT_VERSION)) || exit; $(call each_module,"$$lint" run $(PKG))
 
 tidy-check: ## fail if go mod tidy would change anything
-	go mod tidy -diff
+	$(call each_module,go mod tidy -diff)
 
-fetch: ## download the servers without starting them [SERVERS=...]
+fetch: ## download the servers, Chromium and promtool without starting them [SERVERS=...]
 	@$(servers) fetch -servers '$(SERVERS)'
+	@internal/cmd/tools.sh
 
 servers: ## leave the servers up and print their variables [SERVERS=... ARGS=-benchmark]
 	@$(servers) up -servers '$(SERVERS)' $(ARGS)
