@@ -97,10 +97,20 @@ func (m management) queue(ctx context.Context, name string) (q queueFacts, err e
 }
 
 // queues describes those whose names contain some text.
-func (m management) queues(ctx context.Context, text string) ([]queueFacts, error) {
-	var page struct{ Items []queueFacts }
-	err := m.get(ctx, &page, "page=1&page_size=500&disable_stats=true&enable_queue_totals=true&name="+url.QueryEscape(text), "queues", m.d.cfg.VHost)
-	return page.Items, err
+func (m management) queues(ctx context.Context, text string) (queues []queueFacts, err error) {
+	for n := 1; ; n++ {
+		var page struct {
+			Items []queueFacts
+			Pages int `json:"page_count"`
+		}
+		query := fmt.Sprintf("page=%d&page_size=500&disable_stats=true&enable_queue_totals=true&name=%s", n, url.QueryEscape(text))
+		if err := m.get(ctx, &page, query, "queues", m.d.cfg.VHost); err != nil {
+			return nil, err
+		}
+		if queues = append(queues, page.Items...); n >= page.Pages {
+			return queues, nil
+		}
+	}
 }
 
 // values returns a setting's argument and its policy, either of which may be nil.
