@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
@@ -19,6 +20,7 @@ import (
 	"github.com/aws/aws-sdk-go-v2/service/sqs/types"
 
 	"github.com/ferry/ferry/broker/driver"
+	"github.com/ferry/ferry/internal/backoff"
 )
 
 const (
@@ -30,8 +32,10 @@ const (
 
 // A taker receives from one queue for an operator.
 type taker struct {
-	d    *Driver
-	q    *queue
+	d *Driver
+	q *queue
+	// mu is kept during a request about what is held, so that no renewal hides a message that was released.
+	mu   sync.Mutex
 	held map[string]string // receipt handles, by message ID
 }
 
@@ -44,6 +48,8 @@ func (t *taker) take(ctx context.Context, limit int, wait int32) ([]driver.Deliv
 	if err != nil {
 		return nil, setupError("sqs: receiving from queue "+t.q.name(), err)
 	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
 	batch := make([]driver.Delivery, len(out.Messages))
 	for i := range out.Messages {
 		m := message(&out.Messages[i])
@@ -54,6 +60,8 @@ func (t *taker) take(ctx context.Context, limit int, wait int32) ([]driver.Deliv
 }
 
 func (t *taker) Remove(ctx context.Context, taken []driver.Delivery) error {
+	t.mu.Lock()
+	defer t.mu.Unlock()
 	for chunk := range slices.Chunk(taken, maxBatch) {
 		in := &sqs.DeleteMessageBatchInput{QueueUrl: &t.q.url}
 		for i, d := range chunk {
@@ -71,16 +79,25 @@ func (t *taker) Remove(ctx context.Context, taken []driver.Delivery) error {
 	return nil
 }
 
-// Release passes over an entry that fails, whose lease has ended anyway.
 func (t *taker) Release(ctx context.Context) error {
+	t.mu.Lock()
+	defer t.mu.Unlock()
 	defer clear(t.held)
+	if err := t.hide(ctx, 0); err != nil {
+		return setupError(fmt.Sprintf("sqs: releasing messages of queue %s, which stay hidden for %v", t.q.name(), t.d.cfg.Lease), err)
+	}
+	return nil
+}
+
+// hide sets how much longer the held messages stay hidden, under mu. It passes over an entry that fails, whose lease has ended anyway.
+func (t *taker) hide(ctx context.Context, timeout int32) error {
 	for chunk := range slices.Chunk(slices.Collect(maps.Values(t.held)), maxBatch) {
 		in := &sqs.ChangeMessageVisibilityBatchInput{QueueUrl: &t.q.url}
 		for i := range chunk {
-			in.Entries = append(in.Entries, types.ChangeMessageVisibilityBatchRequestEntry{Id: entryID(i), ReceiptHandle: &chunk[i]})
+			in.Entries = append(in.Entries, types.ChangeMessageVisibilityBatchRequestEntry{Id: entryID(i), ReceiptHandle: &chunk[i], VisibilityTimeout: timeout})
 		}
 		if _, err := t.d.sqs.ChangeMessageVisibilityBatch(ctx, in); err != nil {
-			return setupError(fmt.Sprintf("sqs: releasing messages of queue %s, which stay hidden for %v", t.q.name(), t.d.cfg.Lease), err)
+			return err
 		}
 	}
 	return nil
@@ -149,9 +166,11 @@ func (t *tail) Close(ctx context.Context) (err error) {
 // so two that begin together can both go ahead; they then miss letters, but lose none.
 type letterQueue struct {
 	taker
-	name    string    // empty for a role that may not tag
-	renewed time.Time // the tag
+	name    string    // empty for a role that may not tag; under mu
+	renewed time.Time // the tag; under mu
 	dry     bool      // the last receive was empty
+	stop    context.CancelFunc
+	renewer sync.WaitGroup
 }
 
 func (o operator) letterQueue(ctx context.Context, topic string) (*queue, error) {
@@ -175,14 +194,38 @@ func (o operator) OpenLetters(ctx context.Context, spec driver.LetterSpec) (driv
 	if err != nil {
 		return nil, err
 	}
-	l := &letterQueue{taker: taker{o.d, q, map[string]string{}}, name: rand.Text()}
+	l := &letterQueue{taker: taker{d: o.d, q: q, held: map[string]string{}}, name: rand.Text()}
 	if err := l.claim(ctx); err != nil {
 		return nil, err
 	}
 	if err := l.checkTurn(ctx); err != nil {
 		return nil, err
 	}
+	ctx, l.stop = context.WithCancel(context.WithoutCancel(ctx))
+	l.renewer.Go(func() {
+		for backoff.Sleep(ctx, o.d.cfg.Lease/4) {
+			if err := l.renew(ctx); err != nil && ctx.Err() == nil {
+				spec.Logger.Warn("ferry: the dead letters in hand were not renewed, and may be read twice", "error", err)
+			}
+		}
+	})
 	return l, nil
+}
+
+// renew keeps the letters and the turn while the caller waits, as for a rate limit or a full pipe.
+func (l *letterQueue) renew(ctx context.Context) error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), min(l.d.cfg.Lease, 10*time.Second)) // one that is cut short could arrive after Close
+	defer cancel()
+	return errors.Join(l.hide(ctx, seconds(l.d.cfg.Lease)), l.keepTurn(ctx))
+}
+
+func (l *letterQueue) keepTurn(ctx context.Context) error {
+	if l.name == "" || time.Since(l.renewed) < l.d.cfg.Lease/4 {
+		return nil
+	}
+	return l.claim(ctx)
 }
 
 func (l *letterQueue) checkTurn(ctx context.Context) error {
@@ -211,10 +254,11 @@ func (l *letterQueue) claim(ctx context.Context) error {
 }
 
 func (l *letterQueue) Next(ctx context.Context, limit int) ([]driver.Delivery, error) {
-	if l.name != "" && time.Since(l.renewed) > l.d.cfg.Lease/4 {
-		if err := l.claim(ctx); err != nil {
-			return nil, err
-		}
+	l.mu.Lock()
+	err := l.keepTurn(ctx)
+	l.mu.Unlock()
+	if err != nil {
+		return nil, err
 	}
 	wait := int32(1)
 	if l.dry { // a short wait is likelier to come back empty from a queue that is not
@@ -238,6 +282,8 @@ func (l *letterQueue) Count(ctx context.Context) (int64, bool, error) {
 func (l *letterQueue) Back(context.Context) (driver.Sender, error) { return l.d.queueSender(l.q), nil }
 
 func (l *letterQueue) Close(ctx context.Context) error {
+	l.stop()
+	l.renewer.Wait()
 	err := l.Release(ctx)
 	if l.name != "" && l.checkTurn(ctx) == nil {
 		_, _ = l.d.sqs.UntagQueue(ctx, &sqs.UntagQueueInput{QueueUrl: &l.q.url, TagKeys: []string{readerTag}}) // otherwise it runs out
