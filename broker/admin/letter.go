@@ -124,6 +124,8 @@ type stored struct {
 	received wire.Received
 	// ours is false for another group's letter in a shared topic. Wanted ones also pass the filter.
 	ours, wanted bool
+	// unreached is a letter that an interrupted redrive had read, and did not come to.
+	unreached bool
 }
 
 func (c *Client) read(s *Selection, from string, d *driver.Delivery) stored {

@@ -11,6 +11,7 @@ import (
 	"hash/maphash"
 	"os"
 	"slices"
+	"time"
 
 	"github.com/ferry/ferry/broker"
 	"github.com/ferry/ferry/broker/driver"
@@ -19,7 +20,8 @@ import (
 // Looking through a queue moves its letters to the back. A look that stops early,
 // or a letter that arrives during one, leaves a key's letters out of order. So a
 // redrive first goes round once, and sets aside each letter that is behind a later
-// failure of its key. It then sends those just ahead of that later one.
+// failure of its key. It then sends those just ahead of that later one, and
+// removes each when it comes to it.
 
 // orderSlots is the size of a table of each key's latest failure. Keys that share
 // a slot only cause a letter to be set aside needlessly.
@@ -32,6 +34,10 @@ type order struct {
 	late map[string][]lateLetter
 	file *os.File // has the late letters' records, and no name
 	size int64
+	// ahead counts the late letters that have been sent, and are still in the queue.
+	ahead int
+	// doubt means that one of them may not have arrived.
+	doubt bool
 }
 
 type lateLetter struct {
@@ -115,16 +121,16 @@ func (o *order) covers(l *stored) bool {
 	return !fits
 }
 
-// before returns the unsent records that must precede a letter, and whether it has itself been sent that way.
-func (o *order) before(l *stored) (records []driver.Record, sent bool, err error) {
+// before returns the unsent letters that must precede a letter, and its own entry if it is late itself.
+func (o *order) before(l *stored) (unsent []lateLetter, own *lateLetter) {
 	if o == nil || !sortable(l) {
-		return nil, false, nil
+		return nil, nil
 	}
 	letters, failed := o.late[l.Message.Key], l.Failure.Last.UnixNano()
 	first, _ := slices.BinarySearchFunc(letters, failed, func(e lateLetter, t int64) int { return cmp.Compare(e.failed, t) })
 	for i := first; i < len(letters) && letters[i].failed == failed; i++ {
-		if own := &letters[i]; own.ref == l.Ref {
-			sent, own.sent, own.ref, first = own.sent, true, "", i
+		if letters[i].ref == l.Ref {
+			own, first = &letters[i], i
 			break
 		}
 	}
@@ -132,21 +138,72 @@ func (o *order) before(l *stored) (records []driver.Record, sent bool, err error
 	for from > 0 && !letters[from-1].sent {
 		from--
 	}
-	for i := from; i < first; i++ {
-		data := make([]byte, letters[i].size)
-		var s spooled
-		if _, err = o.file.ReadAt(data, letters[i].at); err == nil {
-			err = gob.NewDecoder(bytes.NewReader(data)).Decode(&s)
-		}
-		if err != nil {
-			return nil, false, fmt.Errorf("reading a letter that was set aside: %w", err)
-		}
-		if !s.Nil && s.Record.Body == nil {
-			s.Record.Body = []byte{}
-		}
-		records, letters[i].sent = append(records, s.Record), true
+	return letters[from:first], own
+}
+
+// fetch reads a late letter that is about to be sent ahead.
+func (o *order) fetch(l *lateLetter) (driver.Record, error) {
+	data := make([]byte, l.size)
+	var s spooled
+	_, err := o.file.ReadAt(data, l.at)
+	if err == nil {
+		err = gob.NewDecoder(bytes.NewReader(data)).Decode(&s)
 	}
-	return records, sent, nil
+	if err != nil {
+		return driver.Record{}, fmt.Errorf("reading a letter that was set aside: %w", err)
+	}
+	if !s.Nil && s.Record.Body == nil {
+		s.Record.Body = []byte{}
+	}
+	l.sent = true
+	o.ahead++
+	return s.Record, nil
+}
+
+// reach notes that a late letter, if any, is being dealt with in its place, and reports whether it was sent ahead.
+func (o *order) reach(l *lateLetter) (sent bool) {
+	if l == nil {
+		return false
+	}
+	if sent = l.sent; sent {
+		o.ahead--
+	}
+	l.sent, l.ref = true, ""
+	return sent
+}
+
+// sweepLimit bounds what an interrupted redrive does before it returns.
+const sweepLimit = time.Minute
+
+// sweep removes the letters that an interrupted redrive has sent ahead, which the next would otherwise repeat.
+func (o *order) sweep(ctx context.Context) {
+	if o == nil || o.ahead == 0 {
+		return
+	}
+	var err error
+	if ctx.Err() != nil && !o.doubt {
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), sweepLimit)
+		defer cancel()
+		err = o.box.walk(ctx, walk{take: o.takeSent, settled: func([]stored) error {
+			if o.ahead == 0 {
+				return errEnough
+			}
+			return nil
+		}})
+	}
+	if !errors.Is(err, errEnough) {
+		o.box.cfg.Logger.Warn("ferry: letters that were sent ahead of their place are still in the queue, and the next redrive repeats them",
+			"letters", o.ahead, "error", err)
+	}
+}
+
+func (o *order) takeSent(_ context.Context, batch []stored) ([]bool, error) {
+	gone := make([]bool, len(batch))
+	for i := range batch {
+		_, own := o.before(&batch[i])
+		gone[i] = own != nil && own.sent && o.reach(own)
+	}
+	return gone, nil
 }
 
 func (o *order) close() {

@@ -1,10 +1,10 @@
 package admin
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
-	"fmt"
 	"time"
 
 	"github.com/ferry/ferry/broker/driver"
@@ -57,6 +57,8 @@ type Result struct {
 //
 // A letter is removed only once its copy is confirmed, so an interruption loses
 // nothing; only a killed process or a broker's failure can repeat the last batch.
+// On RabbitMQ and SQS those can also repeat the letters that were sent ahead of their
+// place to keep a key in order; an interrupted call takes up to a minute to remove them.
 // Run one redrive or purge at a time for a group. A driver that is not
 // [driver.Operable] can only redrive everything, with a zero Run.
 func (c *Client) Redrive(ctx context.Context, s Selection, run Run) (Result, error) {
@@ -87,6 +89,7 @@ type mover struct {
 	pacer    pacer
 	progress Progress
 	result   Result
+	stopped  error // the context's, if it ended within a batch
 }
 
 func (m *mover) do(ctx context.Context) error {
@@ -143,17 +146,19 @@ func (m *mover) moveLetters(ctx context.Context, group driver.GroupSpec) error {
 				return err
 			}
 			defer m.order.close()
+			defer m.order.sweep(ctx)
 		}
 		w.pace, w.take = m.pacer.wait, m.discard
 		if m.sends {
-			w.take = func(ctx context.Context, batch []stored) ([]bool, error) {
+			w.take = func(_ context.Context, batch []stored) ([]bool, error) {
 				if noWayIn != nil {
 					return make([]bool, len(batch)), noWayIn
 				}
 				return m.send(ctx, batch)
 			}
 		}
-		return b.walk(ctx, w)
+		err = b.walk(ctx, w)
+		return cmp.Or(err, m.stopped)
 	})
 	m.result.Remaining = m.count(context.WithoutCancel(ctx))
 	return err
@@ -162,6 +167,7 @@ func (m *mover) moveLetters(ctx context.Context, group driver.GroupSpec) error {
 func (m *mover) tally(batch []stored) error {
 	for i := range batch {
 		switch l := &batch[i]; {
+		case l.unreached:
 		case !l.ours:
 			m.result.Skipped++
 		case !l.wanted:
@@ -184,51 +190,6 @@ func (m *mover) discard(_ context.Context, batch []stored) ([]bool, error) {
 		}
 	}
 	return gone, nil
-}
-
-// send gives a batch's wanted letters back to the group.
-func (m *mover) send(ctx context.Context, batch []stored) (gone []bool, failure error) {
-	gone = make([]bool, len(batch))
-	var records []driver.Record
-	var of []int // the letter of each record, or -1 for one that is sent ahead of its place
-	for i := range batch {
-		l := &batch[i]
-		if l.wanted = l.wanted && m.order.covers(l); !l.wanted {
-			continue
-		}
-		earlier, sent, err := m.order.before(l)
-		if err != nil {
-			return gone, err
-		}
-		for _, r := range earlier {
-			records, of = append(records, r), append(of, -1)
-		}
-		if !sent {
-			records = append(records, m.layout.ForRedrive(l.raw, &l.received, m.mark))
-			of = append(of, i)
-		}
-		gone[i] = sent
-	}
-	errs := m.private.Publish(ctx, len(records), func(i int, r *driver.Record) error {
-		*r = records[i]
-		return m.private.Check(r, 0)
-	})
-	if errs != nil {
-		clear(gone) // one that was to go ahead within this batch may be among the failures
-	}
-	m.pacer.spent += len(records)
-	for j, i := range of {
-		if len(errs) > 0 && errs[j] != nil {
-			if failure == nil {
-				failure = fmt.Errorf("the letter %.200q stays where it is: %w", batch[max(i, 0)].received.ID, errs[j])
-			}
-			continue
-		}
-		if m.result.Done++; i >= 0 {
-			gone[i] = true
-		}
-	}
-	return gone, failure
 }
 
 func (m *mover) moveParked(ctx context.Context) error {
@@ -268,7 +229,7 @@ func newPacer(run Run) (pacer, error) {
 	return pacer{rate: run.Rate}, nil
 }
 
-// wait pays for what was spent, and returns the size of the next batch: a tenth of a second's worth.
+// wait pays for what was spent, and returns the size of the next batch.
 func (p *pacer) wait(ctx context.Context, limit int) (int, error) {
 	if p.rate == 0 {
 		return limit, ctx.Err()
@@ -278,5 +239,13 @@ func (p *pacer) wait(ctx context.Context, limit int) (int, error) {
 		backoff.Sleep(ctx, owed)
 	}
 	p.spent, p.last = 0, time.Now()
-	return int(max(1, min(float64(limit), p.rate/10))), ctx.Err()
+	return p.size(limit), ctx.Err()
+}
+
+// size lowers a batch's size to a tenth of a second's worth.
+func (p *pacer) size(limit int) int {
+	if p.rate == 0 {
+		return limit
+	}
+	return int(max(1, min(float64(limit), p.rate/10)))
 }

@@ -135,15 +135,16 @@ func next(ctx context.Context, r driver.Reader, limit int, due bool) ([]driver.D
 // batchSize keeps batches to a few megabytes, going by the sizes last seen.
 type batchSize struct{ limit int }
 
+const batchMessages, batchBytes = 512, 4 << 20
+
 func newBatchSize() batchSize { return batchSize{8} }
 
 func (b *batchSize) adjust(batch []driver.Delivery) {
-	const most, budget = 512, 4 << 20
 	largest := 1
 	for i := range batch {
 		largest = max(largest, wire.Size(batch[i].Key, batch[i].Headers, batch[i].Body))
 	}
-	b.limit = max(1, min(4*b.limit, most, budget/largest))
+	b.limit = max(1, min(4*b.limit, batchMessages, batchBytes/largest))
 }
 
 // A listener reads a broker that keeps nothing, where a group is no more than its members.
