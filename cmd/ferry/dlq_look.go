@@ -97,7 +97,9 @@ func (d *dlq) showCommand() *cobra.Command {
 	}
 	return d.on(cmd, func(ctx context.Context, c *admin.Client, args []string) error {
 		if len(args) > 0 {
-			d.selection.ID = args[0]
+			if d.selection.ID = args[0]; args[0] == "" {
+				return usagef("the ID is empty, which would show any letter: give one, or leave it out")
+			}
 		}
 		for l, err := range c.Letters(ctx, d.selection) {
 			if err != nil {

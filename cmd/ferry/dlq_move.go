@@ -98,7 +98,7 @@ func (d *dlq) printResult(m move, run admin.Run, r admin.Result) error {
 	if len(details) > 0 {
 		text += " (" + strings.Join(details, ", ") + ")"
 	}
-	if r.Remaining.Known && !run.DryRun {
+	if r.Remaining.Known && !run.DryRun && r.Skipped == 0 { // a log's count leaves out other groups' letters, and a queue's does not
 		text += "; the dead-letter topic now has " + number(r.Remaining.Value)
 	}
 	return d.report(struct {

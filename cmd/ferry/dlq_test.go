@@ -62,6 +62,9 @@ func TestPurgeAsksAndTakesOnlyWhatItAskedAbout(t *testing.T) {
 	s.feed(strings.NewReader("billing\n"), purge...).exits(exitUsage, "--yes")
 	s.feed(typist{strings.NewReader("y\n")}, purge...).exits(exitFailed, "nothing was changed")
 	s.dlq("purge", "--yes", "--key=").exits(exitUsage, "every letter")
+	s.dlq("purge", "--yes", "--until=0001-01-01T00:00:00Z").exits(exitUsage, "zero time")
+	s.dlq("show", "").exits(exitUsage, "ID is empty")
+	s.ferry("lag", "--max-age=2d").exits(0)
 	s.dlq("purge", "--dry-run").exits(0, "Would purge 10")
 
 	r, w := io.Pipe()

@@ -16,7 +16,7 @@ import (
 func (a *app) lagCommand() *cobra.Command {
 	var (
 		maxBacklog int64
-		maxAge     time.Duration
+		maxAge     durationFlag
 	)
 	cmd := &cobra.Command{
 		Use: "lag [TOPIC [GROUP]]", Short: "Show each group's backlog, oldest message and dead letters",
@@ -24,10 +24,10 @@ func (a *app) lagCommand() *cobra.Command {
 	}
 	flags := cmd.Flags()
 	flags.Int64Var(&maxBacklog, "max-backlog", 0, "exit with 3 if a backlog is larger than this, or unknown")
-	flags.DurationVar(&maxAge, "max-age", 0, "exit with 3 if a message is older than this, or its age unknown")
+	flags.Var(&maxAge, "max-age", "exit with 3 if a message is older than this, or its age unknown")
 	behind := func(l admin.Lag) bool {
 		return flags.Changed("max-backlog") && (!l.Backlog.Known || l.Backlog.Value > maxBacklog) ||
-			flags.Changed("max-age") && (!l.OldestAge.Known || l.OldestAge.Value > maxAge)
+			flags.Changed("max-age") && (!l.OldestAge.Known || l.OldestAge.Value > time.Duration(maxAge))
 	}
 	cmd.RunE = a.does(func(ctx context.Context, args []string) error {
 		return a.withClient(ctx, func(c *admin.Client) error {
