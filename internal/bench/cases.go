@@ -42,10 +42,11 @@ func caseNamed(name string) *benchCase {
 }
 
 const (
-	window   = 800 * time.Millisecond
-	million  = 1_000_000
-	bigBody  = 500_000
-	bigCount = 500 // nearly twice the largest bound
+	window     = 800 * time.Millisecond
+	withLeadIn = window * 5 / 4 // of which consumeBacklog times a window
+	million    = 1_000_000
+	bigBody    = 500_000
+	bigCount   = 500 // nearly twice the largest bound
 )
 
 var (
@@ -76,8 +77,11 @@ var cases = []*benchCase{
 		name: "publish", title: "Publish, batched or async", brokers: durable, run: runPublish, messages: 10_000, window: window,
 		contenders: func(s *system) []contender {
 			list := slices.Concat([]contender{ferry, ferryBatches}, withBare(s.rawContender()), publishingPeers(s))
-			if s.name == "kafka" { // it shows what one unconfirmed message for each key costs
+			switch s.name {
+			case "kafka": // it shows what one unconfirmed message for each key costs
 				list = append(list, ferry.as("ferry-many-keys", aside).varied(func(t *trial) { t.keys = 2 * inFlight }))
+			case "rabbit": // as Watermill batches, lest a peer outrun the reference
+				list = append(list, contender{name: "raw-tx", role: reference, open: openRabbitTransactions})
 			}
 			return list
 		},
@@ -89,15 +93,15 @@ var cases = []*benchCase{
 	{
 		name: "publish-each", title: "Publish, one per call from 256 goroutines", brokers: durable, run: runPublishEach, messages: 5000, window: window,
 		contenders: func(s *system) []contender {
-			if len(s.peers) == 0 {
-				return []contender{ferry, s.rawContender()}
+			if len(s.peers) == 0 { // Pulsar's Send flushes, so a batch would only wrap each message
+				return []contender{ferry, s.rawContender().varied(func(t *trial) { t.idle = true })}
 			}
 			return append([]contender{ferry}, publishingPeers(s)...)
 		},
 		goals: []goal{speed("raw", reference, nil), speed("best peer", peer, targets{every: 1.2})},
 	},
 	{
-		name: "consume", title: "Consume, empty handler", brokers: durable, run: consumeBacklog(0), messages: 10_000, window: window,
+		name: "consume", title: "Consume, empty handler", brokers: durable, run: consumeBacklog(0), messages: 10_000, window: withLeadIn,
 		contenders: func(s *system) []contender {
 			list := slices.Concat([]contender{ferry}, withBare(s.rawContender()), withBare(s.peers...))
 			if s.name == "nats" {
@@ -111,7 +115,7 @@ var cases = []*benchCase{
 		},
 	},
 	{
-		name: "consume-slow", title: "Consume, 5 ms handler, order kept", brokers: durable, run: consumeBacklog(slowHandler), messages: 100, window: window,
+		name: "consume-slow", title: "Consume, 5 ms handler, order kept", brokers: durable, run: consumeBacklog(slowHandler), messages: 100, window: withLeadIn,
 		provesOrder: true,
 		contenders: func(s *system) []contender {
 			workers := func(t *trial) { t.workers = slowWorkers }
@@ -151,7 +155,7 @@ var cases = []*benchCase{
 	},
 	{
 		name: "inbox", title: "PostgreSQL inbox with group commit", brokers: inMemory, needsDatabase: true,
-		run: consumeBacklog(0), messages: 2000, window: 3 * window / 2,
+		run: consumeBacklog(0), messages: 2000, window: 3 * withLeadIn / 2,
 		contenders: only(contender{name: "ferry", role: subject, open: openInbox(128, 512)},
 			contender{name: "ferry-single", role: reference, open: openInbox(0, 16)}, contender{name: "ferry-single-512", role: reference, open: openInbox(0, 512)}),
 		goals: []goal{speed("one transaction each", reference, targets{every: 4})},

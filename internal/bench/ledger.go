@@ -9,28 +9,28 @@ import (
 
 // A ledger checks that every message is handled once, whole, and after its key's earlier ones.
 type ledger struct {
-	count, keys, bodySize int
+	*workload
 	// latest holds each key's last message number, plus one.
 	latest []atomic.Uint32
 	seen   []atomic.Uint32 // a bit for each message
 
 	handled, repeated, misordered, damaged atomic.Int64
-	// onLast runs in the handler that completes the count.
-	onLast   func()
-	complete chan struct{}
+	// onHandled runs in each handler that adds to the count, with the new count.
+	onHandled func(int)
+	complete  chan struct{}
 }
 
 func newLedger(w *workload) *ledger {
 	return &ledger{
-		count: w.count, keys: w.keys, bodySize: w.bodySize,
-		latest: make([]atomic.Uint32, max(w.keys, w.keyRoom)),
-		seen:   make([]atomic.Uint32, max(w.count, 10*w.keyRoom)/32+1),
-		onLast: func() {}, complete: make(chan struct{}),
+		workload:  w,
+		latest:    make([]atomic.Uint32, max(w.keys, w.keyRoom)),
+		seen:      make([]atomic.Uint32, max(w.count, 10*w.keyRoom)/32+1),
+		onHandled: func(int) {}, complete: make(chan struct{}),
 	}
 }
 
 func (l *ledger) record(body []byte) {
-	if len(body) != l.bodySize || numberOf(body) >= l.count {
+	if !l.intact(body) {
 		l.damaged.Add(1)
 		return
 	}
@@ -42,8 +42,8 @@ func (l *ledger) record(body []byte) {
 	if previous := l.latest[n%l.keys].Swap(uint32(n + 1)); int(previous) != max(0, n+1-l.keys) {
 		l.misordered.Add(1)
 	}
-	if l.handled.Add(1) == int64(l.count) {
-		l.onLast()
+	handled := int(l.handled.Add(1))
+	if l.onHandled(handled); handled == l.count {
 		close(l.complete)
 	}
 }

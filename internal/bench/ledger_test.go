@@ -11,6 +11,9 @@ func TestLedgerFindsEveryFault(t *testing.T) {
 	w := workload{count: 6, keys: 2, bodySize: 32}
 	w.prepare()
 	events := slices.Collect(w.all())
+	changed := slices.Clone(events[5].body)
+	changed[len(changed)-1]++
+	events = append(events, event{body: changed})
 	for name, tc := range map[string]struct {
 		order []int
 		want  string
@@ -18,6 +21,7 @@ func TestLedgerFindsEveryFault(t *testing.T) {
 		"keys interleaved": {[]int{1, 3, 0, 5, 2, 4}, ""},
 		"one lost":         {[]int{0, 1, 2, 3, 4}, "1 were lost"},
 		"one repeated":     {[]int{0, 1, 2, 2, 3, 4, 5}, "1 repeated"},
+		"a byte changed":   {[]int{0, 1, 2, 3, 4, 6, 5}, "1 damaged"},
 		"a key reordered":  {[]int{0, 1, 4, 3, 2, 5}, "2 out of order"},
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -65,7 +65,7 @@ func parseFlags() (o options) {
 	flag.Var(&o.brokers, "brokers", "the brokers to run on (default all)")
 	flag.Var(&o.contenders, "contenders", "the contenders to run (default all)")
 	flag.IntVar(&o.runs, "runs", fullRuns, "runs of each contender")
-	flag.IntVar(&o.longRuns, "long-runs", 1, "the same, in the backlog and blocked cases")
+	flag.IntVar(&o.longRuns, "long-runs", 1, "the same, in the backlog, blocked and idle cases")
 	flag.Float64Var(&o.scale, "scale", fullScale, "multiplies the length of every run")
 	flag.IntVar(&o.messages, "n", 0, "messages in each run, in place of sizing it by time")
 	flag.StringVar(&o.cpuProfile, "cpuprofile", "", "write a CPU profile of one contender's last run to this `file`")
@@ -89,8 +89,8 @@ func run(ctx context.Context, o options) error {
 	if o.render {
 		return publishResults(cmp.Or(o.dir, manualDir), nil)
 	}
-	if flag.NArg() > 0 || o.runs < 1 || o.longRuns < 1 || o.scale <= 0 || o.messages < 0 {
-		return errors.New("give only flags, and positive numbers; see -help")
+	if flag.NArg() > 0 || o.runs < 1 || o.longRuns < 1 || o.scale <= 0 || o.messages < 0 || o.messages == 1 {
+		return errors.New("give only flags, positive numbers and an -n of at least 2; see -help")
 	}
 	heats, err := chooseHeats(o)
 	if err != nil {

@@ -39,6 +39,7 @@ type sample map[metric]float64
 // A meter measures the process between begin and end, which any goroutine may call.
 type meter struct {
 	t        *trial
+	messages int // between begin and end
 	began    usage
 	ended    usage
 	stop     chan struct{}
@@ -77,7 +78,7 @@ func collectedHeap() float64 {
 
 // newMeter drops the set-up's garbage, and starts the profiles and the watch on the heap.
 func (t *trial) newMeter() *meter {
-	m := &meter{t: t, stop: make(chan struct{}), base: collectedHeap()}
+	m := &meter{t: t, messages: t.count, stop: make(chan struct{}), base: collectedHeap()}
 	m.stopProfiles = t.startProfiles()
 	m.watching = start(func() {
 		tick := time.NewTicker(20 * time.Millisecond)
@@ -103,9 +104,9 @@ func (m *meter) finish() sample {
 	close(m.stop)
 	<-m.watching
 	m.stopProfiles()
-	n := float64(m.t.count)
+	n := float64(m.messages)
 	s := sample{
-		messages:    n,
+		messages:    float64(m.t.count),
 		rate:        n / m.ended.at.Sub(m.began.at).Seconds(),
 		allocations: (m.ended.allocations - m.began.allocations) / n,
 		cpuMicros:   float64((m.ended.cpu - m.began.cpu).Microseconds()) / n,

@@ -69,17 +69,27 @@ func runPublishEach(t *trial, entrant contender) {
 	t.readBack(entrant, c, t.measure(func() { t.publishEach(c, callers) }))
 }
 
-// consumeBacklog is timed from the first delivery to the last handler's return.
+// consumeBacklog is timed over the last four fifths of the backlog. A clock that
+// started at the first delivery would favour whoever had fetched most by then,
+// and Ferry goes on fetching while it writes its note against crash loops.
 func consumeBacklog(delay time.Duration) func(*trial, contender) {
 	return func(t *trial, entrant contender) {
 		c := t.open(entrant)
 		t.publishAll(c)
 		m := t.newMeter()
-		var first sync.Once
-		begin := m.begin
-		t.ledger.onLast = m.end
+		leadIn, begun := max(t.count/5, 1), make(chan struct{})
+		m.messages -= leadIn
+		t.ledger.onHandled = func(n int) {
+			if n == leadIn {
+				m.begin()
+				close(begun)
+			}
+			if n == t.count {
+				<-begun
+				m.end()
+			}
+		}
 		t.handle = func(body []byte) {
-			first.Do(begin)
 			if delay > 0 {
 				time.Sleep(delay)
 			}
@@ -182,8 +192,10 @@ func runBlocked(t *trial, entrant contender) {
 
 // runIdle takes all its samples from one bus, since a hundred groups are slow to
 // create. A message before and one after prove that each subscription is live.
+// The drivers' chores fall due together, so a sample spans whole periods of them
+// all: the median of shorter ones would be of those with no chore in them.
 func runIdle(t *trial, _ contender) {
-	const subscriptions, settling, window = 100, 2 * time.Second, 4 * time.Second
+	const subscriptions, settling, window = 100, 2 * time.Second, 30 * time.Second
 	bus, arrived := t.openBus(), make(chan int, subscriptions)
 	for i := range subscriptions {
 		must(bus.Subscribe(t.ctx, broker.Subscription{Topic: t.name, Group: group + strconv.Itoa(i)}, func(ctx context.Context, _ *broker.Message) error {

@@ -34,16 +34,8 @@ func openRabbit(t *trial) client {
 	ch, consuming := must(t.dialRabbit().Channel()), t.dialRabbit()
 	must(ch.QueueDeclare(t.name, true, false, false, false, quorum))
 	check(ch.Confirm(false))
-	names := dashedEnvelope
-	names.contentType = ""
 	publish := func(e event) *amqp.DeferredConfirmation {
-		p := amqp.Publishing{DeliveryMode: amqp.Persistent, Body: e.body}
-		if !t.bare {
-			e = e.stamped()
-			p.ContentType, p.MessageId, p.Headers = contentType, e.id, make(amqp.Table, envelopeFields)
-			names.each(e, func(name, value string) { p.Headers[name] = value })
-		}
-		return must(ch.PublishWithDeferredConfirm("", t.name, true, false, p))
+		return must(ch.PublishWithDeferredConfirm("", t.name, true, false, t.publishing(e)))
 	}
 	confirmed := func(c *amqp.DeferredConfirmation) {
 		if !c.Wait() {
@@ -66,6 +58,39 @@ func openRabbit(t *trial) client {
 		},
 		consume: func(ctx context.Context) { t.consumeRabbit(ctx, must(consuming.Channel())) },
 	}
+}
+
+func (t *trial) publishing(e event) amqp.Publishing {
+	p := amqp.Publishing{DeliveryMode: amqp.Persistent, Body: e.body}
+	if !t.bare {
+		names := dashedEnvelope
+		names.contentType = ""
+		e = e.stamped()
+		p.ContentType, p.MessageId, p.Headers = contentType, e.id, make(amqp.Table, envelopeFields)
+		names.each(e, func(name, value string) { p.Headers[name] = value })
+	}
+	return p
+}
+
+// openRabbitTransactions commits batches on several channels, each with keys of its own.
+func openRabbitTransactions(t *trial) client {
+	c, conn := openRabbit(t), t.dialRabbit()
+	var channels [batchCallers]*amqp.Channel
+	for i := range channels {
+		channels[i] = must(conn.Channel())
+		check(channels[i].Tx())
+	}
+	c.fill = func() {
+		t.together(batchCallers, func(i int) {
+			for batch := range batches(t.share(i, batchCallers), batchSize, t.publishing) {
+				for _, p := range batch {
+					check(channels[i].PublishWithContext(t.ctx, "", t.name, true, false, p))
+				}
+				check(channels[i].TxCommit())
+			}
+		})
+	}
+	return c
 }
 
 // consumeRabbit acknowledges the finished prefix, a hundred at a time.

@@ -87,7 +87,7 @@ func runHeats(ctx context.Context, o options, heats []*heat) error {
 // runHeat gives the contenders turns, and starts each round with a different one.
 func runHeat(ctx context.Context, o options, f *fleet, h *heat) (err error) {
 	c, sys := caseNamed(h.Case), systemNamed(h.Broker)
-	base := job{Case: h.Case, Broker: h.Broker, Scale: o.scale, Runs: o.runs}
+	base := job{Case: h.Case, Broker: h.Broker, Scale: o.scale, Runs: o.longRuns}
 	f.stopAllBut(sys.kind)
 	if sys.kind != nil {
 		if base.URL, base.AdminURL, err = f.url(ctx, sys.kind); err != nil {

@@ -7,6 +7,8 @@ import (
 	"strconv"
 	"strings"
 	"text/tabwriter"
+
+	"github.com/ferry/ferry/internal/servers"
 )
 
 // A column shows one metric of each contender, where the case has it.
@@ -139,6 +141,9 @@ func machines(heats []*heat) string {
 	text := strings.Join(slices.Compact(sittings), "")
 	if len(products) > 0 {
 		text += "The brokers were " + strings.Join(products, ", ") + ".\n"
+	}
+	if slices.ContainsFunc(heats, func(h *heat) bool { return caseNamed(h.Case).needsDatabase }) {
+		text += "The database was " + servers.Postgres.Product + " " + servers.Postgres.Version + ".\n"
 	}
 	return text
 }

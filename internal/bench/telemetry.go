@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"fmt"
+	"sync/atomic"
 	"time"
 
 	"go.opentelemetry.io/otel/attribute"
@@ -53,9 +54,15 @@ func openTracedByHand(t *trial) client {
 	cfg, bus := t.providers(), t.openBus()
 	tracer, meter := cfg.TracerProvider.Tracer(source), cfg.MeterProvider.Meter(source)
 	buckets := otelmetric.WithExplicitBucketBoundaries(0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
-	sent, consumed := must(meter.Int64Counter("messaging.client.sent.messages")), must(meter.Int64Counter(consumedCounter))
+	sent := must(meter.Int64Counter("messaging.client.sent.messages"))
+	var consumed atomic.Int64 // read at collection, as Ferry's is
+	must(meter.Int64ObservableCounter(consumedCounter, otelmetric.WithInt64Callback(func(_ context.Context, o otelmetric.Int64Observer) error {
+		o.Observe(consumed.Load())
+		return nil
+	})))
 	sending := must(meter.Float64Histogram("messaging.client.operation.duration", buckets))
 	processing := must(meter.Float64Histogram("messaging.process.duration", buckets))
+	latency := must(meter.Float64Histogram("ferry.message.latency", buckets))
 	send := describeOnce("send", t.name, trace.SpanKindProducer)
 	process := describeOnce("process", t.name, trace.SpanKindConsumer, attribute.String("messaging.consumer.group.name", group))
 
@@ -68,8 +75,10 @@ func openTracedByHand(t *trial) client {
 		}
 		began := time.Now()
 		t.handle(m.Body)
-		consumed.Add(ctx, 1, process.add...)
-		processing.Record(ctx, time.Since(began).Seconds(), process.record...)
+		consumed.Add(1)
+		took := time.Since(began)
+		processing.Record(ctx, took.Seconds(), process.record...)
+		latency.Record(ctx, (began.Sub(m.Time) + took).Seconds(), process.record...)
 		return nil
 	})
 	c.send = func(e event) {

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"bytes"
 	"encoding/binary"
 	"encoding/hex"
 	"fmt"
@@ -31,7 +32,7 @@ type workload struct {
 	compressible bool
 	// bare leaves the envelope out.
 	bare bool
-	// idle tells a native client to tune for latency.
+	// idle tells a native client to send each message at once.
 	idle bool
 	// workers is the number of handlers at once; 0 is the contender's default.
 	workers int
@@ -77,7 +78,7 @@ func (w *workload) share(publisher, publishers int) iter.Seq[event] {
 				}
 				e := event{key: w.keyTable[k*keyLength:][:keyLength], body: slab[:w.bodySize:w.bodySize]}
 				slab = slab[w.bodySize:]
-				copy(e.body, w.filler[(round+k)*w.bodySize%(len(w.filler)-w.bodySize):])
+				copy(e.body, w.fillerOf(round+k))
 				binary.LittleEndian.PutUint32(e.body, uint32(round+k))
 				copy(e.body[numberLength:], e.key)
 				if !yield(e) {
@@ -86,6 +87,17 @@ func (w *workload) share(publisher, publishers int) iter.Seq[event] {
 			}
 		}
 	}
+}
+
+// fillerOf is message n's body, before its number and key are written over the start.
+func (w *workload) fillerOf(n int) []byte {
+	return w.filler[n*w.bodySize%(len(w.filler)-w.bodySize):][:w.bodySize]
+}
+
+// intact reports whether a body has the size and the filler of the message whose number it bears.
+func (w *workload) intact(body []byte) bool {
+	const start = numberLength + keyLength
+	return len(body) == w.bodySize && numberOf(body) < w.count && bytes.Equal(body[start:], w.fillerOf(numberOf(body))[start:])
 }
 
 func (w *workload) all() iter.Seq[event] { return w.share(0, 1) }
