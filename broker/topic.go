@@ -116,7 +116,14 @@ type kind struct{ typ, version string }
 
 // On makes the topic's case for a Mux.
 func (t Topic[T]) On(fn func(context.Context, T) error) Case {
-	return Case{t.versions(), t.Handler(fn)}
+	// Not t.Handler: the Mux chooses between an event's copies, and a second choice could discard the other one too.
+	return Case{t.versions(), func(ctx context.Context, m *Message) error {
+		v, err := t.Decode(ctx, m)
+		if err != nil {
+			return err
+		}
+		return fn(ctx, v)
+	}}
 }
 
 // Mux picks a handler by Type and Version. A case with no Version and no
@@ -139,8 +146,15 @@ func Mux(fallback Handler, cases ...Case) Handler {
 	}
 	declares := func(k kind) bool { return handlers[k] != nil }
 	return func(ctx context.Context, m *Message) error {
-		if err := skipOtherCopy(ctx, m, declares); err != nil {
+		pair, err := copiesOf(ctx, m)
+		if err != nil {
 			return err
+		}
+		// An event that no case reads goes whole to the fallback, which may be a typed handler with a choice of its own.
+		if pair.shared && (fallback == nil || anyVersion[m.Type] != nil || declares(pair.older) || declares(pair.newer)) {
+			if err := pair.skipOther(m, declares); err != nil {
+				return err
+			}
 		}
 		h := handlers[kind{m.Type, m.Version}]
 		if h == nil {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/url"
+	"regexp"
 	"strings"
 	"time"
 
@@ -77,24 +78,39 @@ func soleOutcome(err error) error {
 	return send.Unknown(err)
 }
 
-// skipOtherCopy returns a Discard for the copy that a handler should leave. One
-// that declares neither version gets the older, to fail on or accept once.
-func skipOtherCopy(ctx context.Context, m *Message, declares func(kind) bool) error {
-	query, marked := strings.CutPrefix(m.Headers.Get(dualHeader), "v1&")
+// copies are the versions in which an event was published.
+type copies struct {
+	older, newer kind
+	shared       bool // both are on the topic that is being read
+}
+
+var laterDualMark = regexp.MustCompile(`^v[0-9]+&`)
+
+// copiesOf reads a message's mark. It refuses one of a later format, since to ignore that would be to act twice.
+func copiesOf(ctx context.Context, m *Message) (copies, error) {
+	text := m.Headers.Get(dualHeader)
+	query, marked := strings.CutPrefix(text, "v1&")
 	if !marked {
-		return nil
+		if text != "" && laterDualMark.MatchString(text) {
+			return copies{}, Permanent(fmt.Errorf("a later Ferry wrote the message's %s header: upgrade this consumer, and redrive it", dualHeader))
+		}
+		return copies{}, nil
 	}
 	mark, _ := url.ParseQuery(query) // a damaged mark skips nothing
-	older, newer := mark.Get("old"), mark.Get("new")
+	c := copies{older: kind{m.Type, mark.Get("old")}, newer: kind{m.Type, mark.Get("new")}}
 	// A copy that was dead-lettered or forwarded to another topic has left its twin behind.
-	if !mark.Has("old") || !mark.Has("new") || older == newer || mark.Get("topic") != DeliveryFrom(ctx).Topic {
-		return nil
+	c.shared = mark.Has("old") && mark.Has("new") && c.older != c.newer && mark.Get("topic") == DeliveryFrom(ctx).Topic
+	return c, nil
+}
+
+// skipOther returns a Discard for the copy that a handler should leave. One
+// that declares neither version gets the older, to fail on or accept once.
+func (c copies) skipOther(m *Message, declares func(kind) bool) error {
+	skipped := c.newer
+	if !declares(c.older) && declares(c.newer) {
+		skipped = c.older
 	}
-	skipped := newer
-	if !declares(kind{m.Type, older}) && declares(kind{m.Type, newer}) {
-		skipped = older
-	}
-	if m.Version == skipped {
+	if m.Version == skipped.version {
 		return Discard(verdict.ErrOtherCopy)
 	}
 	return nil
@@ -102,7 +118,11 @@ func skipOtherCopy(ctx context.Context, m *Message, declares func(kind) bool) er
 
 // receive is Decode for a handler, which must act on only one copy of an event.
 func (t Topic[T]) receive(ctx context.Context, m *Message) (T, error) {
-	if err := skipOtherCopy(ctx, m, t.declares); err != nil {
+	pair, err := copiesOf(ctx, m)
+	if pair.shared {
+		err = pair.skipOther(m, t.declares)
+	}
+	if err != nil {
 		var zero T
 		return zero, err
 	}

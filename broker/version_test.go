@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/ferry/ferry/broker"
+	"github.com/ferry/ferry/internal/golden"
 	"github.com/ferry/ferry/middleware"
 	"github.com/ferry/ferry/testkit"
 )
@@ -91,13 +92,19 @@ func TestEachConsumerActsOnOneCopy(t *testing.T) {
 		handler func(*journal) broker.Handler
 		want    string
 	}{
-		"older only":  {func(j *journal) broker.Handler { return v1.Handler(j.note) }, older},
-		"newer only":  {func(j *journal) broker.Handler { return v2.Handler(j.note) }, newer},
-		"upcaster":    {func(j *journal) broker.Handler { return chain.Handler(j.note) }, "a1>2 b1>2"},
-		"any version": {func(j *journal) broker.Handler { return textVersion("").Handler(j.note) }, older},
-		"mux of both": {func(j *journal) broker.Handler { return broker.Mux(nil, v2.On(j.note), v1.On(j.note)) }, older},
-		"mux, older":  {func(j *journal) broker.Handler { return broker.Mux(nil, v1.On(j.note)) }, older},
-		"mux, newer":  {func(j *journal) broker.Handler { return broker.Mux(nil, v2.On(j.note), textVersion("").On(j.note)) }, newer},
+		"older only":       {func(j *journal) broker.Handler { return v1.Handler(j.note) }, older},
+		"newer only":       {func(j *journal) broker.Handler { return v2.Handler(j.note) }, newer},
+		"upcaster":         {func(j *journal) broker.Handler { return chain.Handler(j.note) }, "a1>2 b1>2"},
+		"any version":      {func(j *journal) broker.Handler { return textVersion("").Handler(j.note) }, older},
+		"mux of both":      {func(j *journal) broker.Handler { return broker.Mux(nil, v2.On(j.note), v1.On(j.note)) }, older},
+		"mux, older":       {func(j *journal) broker.Handler { return broker.Mux(nil, v1.On(j.note)) }, older},
+		"typed fallback":   {func(j *journal) broker.Handler { return broker.Mux(v2.Handler(j.note)) }, newer},
+		"nested mux":       {func(j *journal) broker.Handler { return broker.Mux(broker.Mux(nil, v2.On(j.note))) }, newer},
+		"mux, any version": {func(j *journal) broker.Handler { return broker.Mux(v2.Handler(j.note), textVersion("").On(j.note)) }, older},
+		"mux, untyped predecessor": {func(j *journal) broker.Handler {
+			return broker.Mux(nil, textVersion("2", broker.Topic[string]{Version: "1"}).On(j.note))
+		}, newer},
+		"mux, newer": {func(j *journal) broker.Handler { return broker.Mux(nil, v2.On(j.note), textVersion("").On(j.note)) }, newer},
 	} {
 		t.Run(name, func(t *testing.T) {
 			// The copies share a business key, which the discarded one must not use up.
@@ -184,4 +191,37 @@ func TestPublishBothReportsEachCopy(t *testing.T) {
 		r.expectError(broker.PublishBoth(r.Context(), r, v1, "", broker.Topic[func()]{Name: "t.v2"}, nil), "encoding")
 		r.expect("stored", fmt.Sprint(len(r.memory.Messages("t")), len(r.memory.Messages("t.v2"))), "1 0")
 	})
+}
+
+func TestStoredDualCopies(t *testing.T) {
+	v1, v2 := textVersion("1"), textVersion("2")
+	var written []golden.Section
+	err := broker.PublishBoth(t.Context(), broker.PublisherFunc(func(_ context.Context, _ string, msgs ...*broker.Message) error {
+		for _, m := range msgs {
+			written = append(written, golden.New("copy", "id", m.ID, "version", m.Version, "dual-versions", m.Headers.Get("dual-versions"), "body", string(m.Body)))
+		}
+		return nil
+	}), v1, "a1", v2, "a2", broker.WithID("e-1"))
+	if err != nil {
+		t.Fatal(err)
+	}
+	golden.Check(t, "v1/dual.txt", written...)
+
+	// Were a later mark ignored, the consumer would act on both copies.
+	for mark, want := range map[string]string{"v1": "a1>2, 0 dead letters", "v2": ", 2 dead letters"} {
+		var got journal
+		bus := testkit.New(t)
+		bus.Handle(broker.Subscription{Topic: "t", Group: "g"}, textVersion("2", v1).Handler(got.note))
+		for _, stored := range golden.Read(t, "v1/dual.txt") {
+			m := &broker.Message{Type: "paid", Version: stored.Get("version"), Body: stored.Bytes("body")}
+			m.Headers.Set("dual-versions", strings.Replace(stored.Get("dual-versions"), "v1", mark, 1))
+			if err := bus.Publish(t.Context(), "t", m); err != nil {
+				t.Fatal(err)
+			}
+		}
+		letters := bus.DeadLetters()
+		if got := fmt.Sprintf("%s, %d dead letters", &got, len(letters)); got != want {
+			t.Errorf("with %s: got %q, want %q", mark, got, want)
+		}
+	}
 }
