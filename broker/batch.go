@@ -10,6 +10,7 @@ import (
 
 	"github.com/ferry/ferry/broker/driver"
 	"github.com/ferry/ferry/broker/internal/engine"
+	"github.com/ferry/ferry/broker/internal/verdict"
 )
 
 // Batch says how messages are gathered for a BatchHandler.
@@ -103,14 +104,21 @@ func (b Batch) check(s *Subscription, middleware []Middleware) error {
 func (t Topic[T]) BatchHandler(fn func(context.Context, []T) error) BatchHandler {
 	return func(ctx context.Context, batch []*Message) error {
 		results, values, places := make(Results, len(batch)), make([]T, 0, len(batch)), make([]int, 0, len(batch))
+		deferred := false
 		for i, m := range batch {
 			v, err := t.receive(ContextFor(ctx, m), m)
 			if results[i] = err; err == nil {
 				values, places = append(values, v), append(places, i)
+			} else if verdict.Of(err, nil).Kind == verdict.Defer {
+				deferred = true
 			}
 		}
 		if len(values) > 0 {
 			for j, err := range resultsOf(fn(ctx, values), len(values)) {
+				// A codec that waited in vain, as for a silent registry, used up time that was the others' too.
+				if deferred && ctx.Err() != nil && !verdict.Has(err) {
+					err = Defer(err, 0)
+				}
 				results[places[j]] = err
 			}
 		}

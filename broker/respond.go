@@ -52,7 +52,12 @@ func (s Service[Request, Reply]) Serve(ctx context.Context, bus *Bus, sub Subscr
 		if err != nil {
 			return nil, err
 		}
-		return replies.Encode(ctx, value)
+		encoded, err := replies.Encode(ctx, value)
+		if err != nil && !IsPermanent(err) { // as in a registry's outage, which must not run the function again
+			bus.cfg.Logger.Warn("ferry: a reply could not be encoded", "topic", replies.Name, "error", err)
+			return errorReply(&RemoteError{CodeReplyRefused, err.Error()}), nil
+		}
+		return encoded, err
 	}))
 }
 

@@ -12,6 +12,8 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/twmb/franz-go/pkg/sr"
+
 	"github.com/ferry/ferry/broker"
 	"github.com/ferry/ferry/broker/codec/internal/codectest"
 	"github.com/ferry/ferry/broker/codec/registry"
@@ -178,6 +180,65 @@ func TestInventedIDsDoNotFloodTheRegistry(t *testing.T) {
 		}
 		if letters := bus.DeadLetters(); len(letters) != 300 || handled.Load() != 1 {
 			t.Errorf("%d dead letters and %d handled, want 300 and 1", len(letters), handled.Load())
+		}
+	})
+}
+
+func TestASilentRegistryCostsTheRestOfABatchNoAttempt(t *testing.T) {
+	for others := 1; others <= 2; others++ {
+		synctest.Test(t, func(t *testing.T) {
+			f := newFake(t)
+			orders := f.orders(jsonCodec, registering)
+			cached := codectest.Encode(t, orders, sample)
+			codectest.Decode(t, orders, cached)
+			uncached := f.written("other", sr.Schema{Type: sr.TypeJSON, Schema: "{}"}, "{}")
+			f.intercept(hang)
+			bus := testkit.New(t, middleware.Retry(middleware.RetryPolicy{MaxAttempts: 1}))
+			var handled atomic.Int64
+			_, err := bus.SubscribeBatch(t.Context(), broker.Subscription{Topic: "orders", Group: "billing", Timeout: 3 * time.Second}, broker.Batch{},
+				orders.BatchHandler(func(ctx context.Context, values []order) error {
+					if ctx.Err() == nil {
+						handled.Add(int64(len(values)))
+					}
+					return ctx.Err()
+				}))
+			msgs := []*broker.Message{uncached}
+			for range others {
+				msgs = append(msgs, &broker.Message{Body: cached.Body})
+			}
+			if err = errors.Join(err, bus.Publish(t.Context(), "orders", msgs...)); err != nil {
+				t.Fatal(err)
+			}
+			if time.Sleep(20 * time.Second); handled.Load() != int64(others) {
+				t.Errorf("%d were handled during the outage, want the %d with a cached schema", handled.Load(), others)
+			}
+			f.before.Store(nil)
+			if bus.AssertDeadLettered(); handled.Load() != int64(len(msgs)) {
+				t.Errorf("%d were handled, want %d", handled.Load(), len(msgs))
+			}
+		})
+	}
+}
+
+func TestAnOutageNeverRunsAResponderAgain(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f, bus := newFake(t), testkit.New(t)
+		f.intercept(answer(503, ""))
+		charge := broker.Service[string, order]{Requests: broker.Topic[string]{Name: "charge"}, Replies: f.orders(jsonCodec, registering)}
+		var charged atomic.Int64
+		_, err := charge.Serve(t.Context(), bus.Bus, broker.Subscription{Group: "billing"}, func(context.Context, string) (order, error) {
+			charged.Add(1)
+			return sample, nil
+		})
+		client, clientErr := charge.Client(t.Context(), bus.Bus)
+		if err = errors.Join(err, clientErr); err != nil {
+			t.Fatal(err)
+		}
+		ctx, cancel := context.WithTimeout(t.Context(), 10*time.Second)
+		defer cancel()
+		_, err = client.Call(ctx, "o1")
+		if remote, ok := errors.AsType[*broker.RemoteError](err); !ok || remote.Code != broker.CodeReplyRefused || charged.Load() != 1 {
+			t.Errorf("charged %d times, and the caller got %v", charged.Load(), err)
 		}
 	})
 }
