@@ -123,7 +123,7 @@ func both[S any](committed, current broker.Schema, mode Compatibility, compile f
 
 // avroBreaks gives only the first, where the library stops.
 func avroBreaks(writer, reader *avro.Schema, _ bool) []string {
-	err := avroschema.Compatible(writer, reader)
+	err := avroschema.Lossless(writer, reader)
 	if e, ok := errors.AsType[*avro.CompatibilityError](err); ok {
 		return []string{fault(e.Path, "%s (the writer has %s, the reader %s)", e.Detail, cmp.Or(e.WriterType, "none"), e.ReaderType)}
 	}

@@ -86,6 +86,10 @@ func TestAvro(t *testing.T) {
 		"added":                {``, a(`"int"`), "a", ""},
 		"removed":              {a(`"int"`), ``, "", "a"},
 		"widened":              {a(`"int"`), a(`"long"`), "", "a"},
+		"rounded":              {a(`"long"`), a(`"double"`), "a", "a"},
+		"rounded in a union":   {a(`["null", "int"]`), a(`["null", "float"]`), "a", "a"},
+		"exact as a double":    {a(`"int"`), a(`"double"`), "", "a"},
+		"text to decimal":      {a(`"string"`), a(`{"type": "bytes", "logicalType": "decimal", "precision": 9, "scale": 2}`), "a", "a"},
 		"made nullable":        {a(`"int"`), a(`["null", "int"]`), "", "a"},
 		"symbol added":         {a(`{"type": "enum", "name": "E", "symbols": ["X"]}`), a(`{"type": "enum", "name": "E", "symbols": ["X", "Y"]}`), "", "a"},
 		"unit changed":         {inner("millis"), inner("micros"), "a.at", "a.at"},
@@ -194,4 +198,28 @@ func TestABreakInAReference(t *testing.T) {
 	if got := failures(orders, contract.Backward, path); !strings.Contains(got, `field "total.cents"`) {
 		t.Errorf("got %q", got)
 	}
+}
+
+func TestIntegersInsideJSONStrings(t *testing.T) {
+	type before struct {
+		Cents  int64 `json:",string"`
+		Shares map[int]bool
+	}
+	type after struct {
+		Cents  float64 `json:",string"`
+		Shares map[string]bool
+	}
+	path := filepath.Join(t.TempDir(), "schema.json")
+	t.Setenv("FERRY_UPDATE_CONTRACTS", "1")
+	contract.Check(t, broker.Topic[before]{}, contract.Full, path)
+	if got := failures(broker.Topic[after]{}, contract.Forward, path); !strings.Contains(got, `field "Cents"`) || !strings.Contains(got, `field "Shares"`) {
+		t.Errorf("got %q", got)
+	}
+	contract.Check(t, broker.Topic[after]{}, contract.Backward, path)
+}
+
+func TestStoredContracts(t *testing.T) {
+	t.Setenv("FERRY_UPDATE_CONTRACTS", "")
+	contract.Check(t, broker.Topic[*shoppb.Order]{Codec: protobuf.New()}, contract.Full, "testdata/v1/order.proto")
+	contract.Check(t, broker.Topic[v1]{}, contract.Full, "testdata/v1/derived.json")
 }

@@ -8,8 +8,10 @@ package avro
 import (
 	"context"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"reflect"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -98,7 +100,27 @@ func (c *codec) Encode(_ context.Context, _ string, v any, m *broker.Message) (e
 	return err
 }
 
-func (c *codec) write(v any) ([]byte, error) { return c.schema.AppendEncode(make([]byte, 0, 64), v) }
+func (c *codec) write(v any) ([]byte, error) {
+	body, err := c.schema.AppendEncode(make([]byte, 0, 64), v)
+	return body, withoutValues(err)
+}
+
+// quotedValue matches the ways in which the library's errors quote a value: as a string, or after one of these words.
+var quotedValue = regexp.MustCompile(`"(?:[^"\\]|\\.)*"|\b(value|integer|number|non-whole|big\.Rat|date|time|duration) [-+]?[0-9]\S*(?: [-+]?[0-9]\S*)*`)
+
+// withoutValues keeps an error's field and cause, and leaves out the value, since errors are logged.
+func withoutValues(err error) error {
+	if err == nil {
+		return nil
+	}
+	return errors.New(quotedValue.ReplaceAllStringFunc(err.Error(), func(match string) string {
+		if match[0] == '"' {
+			return "(withheld)"
+		}
+		word, _, _ := strings.Cut(match, " ")
+		return word + " (withheld)"
+	}))
+}
 
 func (c *codec) Decode(_ context.Context, _ string, m *broker.Message, v any) error {
 	if m.Body == nil {
@@ -112,7 +134,7 @@ func read(schema *avro.Schema, body []byte, v any) error {
 	if err == nil && len(rest) > 0 {
 		return fmt.Errorf("%d bytes follow the Avro value, so another schema wrote it", len(rest))
 	}
-	return err
+	return withoutValues(err)
 }
 
 // bare reports whether the schema is just "bytes", which Confluent's serializers write without its length.
@@ -135,10 +157,7 @@ func (c *codec) Reader(writer broker.Schema) (format.Read, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := avroschema.Compatible(written, c.schema); err != nil {
-		return nil, err
-	}
-	resolved, err := avro.Resolve(written, c.schema)
+	resolved, err := avroschema.Resolve(written, c.schema)
 	if err != nil {
 		return nil, err
 	}

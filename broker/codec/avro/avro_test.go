@@ -89,3 +89,36 @@ func TestBadSchemasAreRefused(t *testing.T) {
 		t.Errorf("with references out of order: %v", err)
 	}
 }
+
+// Errors are logged, and travel in a dead letter's headers.
+func TestErrorsHoldNoValues(t *testing.T) {
+	const decimal = `{"type": "bytes", "logicalType": "decimal", "precision": 9, "scale": 2}`
+	topic := func(typ string) broker.Codec {
+		return avro.Must(avro.New(`{"type": "record", "name": "R", "fields": [{"name": "v", "type": ` + typ + `}]}`))
+	}
+	check := func(err error, says string) {
+		t.Helper()
+		if codectest.Refused(t, err, "field v", says); err != nil && strings.Contains(err.Error(), "4111") {
+			t.Errorf("the error holds the value: %v", err)
+		}
+	}
+	for _, c := range []struct {
+		typ   string
+		value any
+		says  string
+	}{
+		{`"int"`, 4111111111111111, "overflows int32"},
+		{`"long"`, -4111.5, "not a whole number"},
+		{decimal, "4.111", "at scale 2"},
+		{decimal, `a"4111`, "invalid"},
+		{`{"type": "enum", "name": "E", "symbols": ["A"]}`, "x4111", "unknown symbol"},
+	} {
+		_, err := broker.Topic[map[string]any]{Codec: topic(c.typ)}.Encode(t.Context(), map[string]any{"v": c.value})
+		check(err, c.says)
+	}
+	type narrow struct {
+		V int32 `avro:"v"`
+	}
+	_, err := broker.Topic[narrow]{Codec: topic(`"long"`)}.Decode(t.Context(), &broker.Message{Body: binary.AppendVarint(nil, 4111111111111111)})
+	check(err, "overflows int32")
+}

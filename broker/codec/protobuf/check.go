@@ -12,15 +12,18 @@ import (
 )
 
 // check walks a body before anything is allocated for it. The runtime's own errors name no field.
-func check(body []byte, message protoreflect.MessageDescriptor) error {
-	var c checker
+func check(body []byte, message protoreflect.MessageDescriptor, written writtenKinds) error {
+	c := checker{written: written}
 	if _, fault := c.message(body, message, 0, 1); fault != nil {
 		return fault
 	}
 	return nil
 }
 
-type checker struct{ values int }
+type checker struct {
+	values  int
+	written writtenKinds
+}
 
 func damaged() *format.FieldError { return format.Fault("is cut short, or is not Protobuf") }
 
@@ -76,6 +79,11 @@ func (c *checker) field(b []byte, field protoreflect.FieldDescriptor, number pro
 	n := protowire.ConsumeFieldValue(number, wire, b)
 	if n < 0 {
 		return nil, damaged()
+	}
+	if !packed {
+		if fault := c.written.misread(field, wire, b[:n]); fault != nil {
+			return nil, fault
+		}
 	}
 	var fault *format.FieldError
 	switch wire {

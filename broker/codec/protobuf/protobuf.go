@@ -73,7 +73,7 @@ func write(v any) ([]byte, error) {
 		}
 		return nil, err
 	}
-	return body, check(body, descriptor)
+	return body, check(body, descriptor, nil)
 }
 
 func (codec) Decode(_ context.Context, _ string, m *broker.Message, v any) error {
@@ -84,7 +84,7 @@ func (codec) Decode(_ context.Context, _ string, m *broker.Message, v any) error
 	if err != nil {
 		return err
 	}
-	return read(m.Body, message)
+	return read(m.Body, message, nil)
 }
 
 // allocate makes the message that v, a pointer to its pointer, is to hold.
@@ -97,8 +97,8 @@ func allocate(v any) (proto.Message, error) {
 	return target.Interface().(proto.Message), nil
 }
 
-func read(body []byte, message proto.Message) error {
-	if err := check(body, message.ProtoReflect().Descriptor()); err != nil {
+func read(body []byte, message proto.Message, written writtenKinds) error {
+	if err := check(body, message.ProtoReflect().Descriptor(), written); err != nil {
 		return err
 	}
 	return proto.Unmarshal(body, message)

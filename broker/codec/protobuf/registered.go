@@ -72,6 +72,15 @@ func (codec) Reader(writer broker.Schema) (format.Read, error) {
 	if err != nil {
 		return nil, err
 	}
+	written := writtenKinds{}
+	for _, r := range writer.References {
+		imported, err := parseFile(r.Text)
+		if err != nil {
+			return nil, fmt.Errorf("the reference %q: %w", r.Name, err)
+		}
+		written.add(protoreflect.FullName(imported.GetPackage()), imported.GetMessageType())
+	}
+	written.add(protoreflect.FullName(file.GetPackage()), file.GetMessageType())
 	return func(body []byte, index []int, v any) error {
 		message, err := allocate(v)
 		if err != nil {
@@ -81,7 +90,7 @@ func (codec) Reader(writer broker.Schema) (format.Read, error) {
 		want, got := proto.MessageName(message), nameAt(file, index, true)
 		switch {
 		case got == want, nameAt(file, index, false) == want:
-			return read(body, message)
+			return read(body, message, written)
 		case got == "":
 			return fmt.Errorf("the writer's schema has no message at index %v", index)
 		}

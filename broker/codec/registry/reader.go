@@ -43,8 +43,8 @@ func (c *codec) newReader(ctx context.Context, id schemaID) (read format.Read, b
 		return failing(fmt.Errorf("it is %s, but the topic's codec reads %s", schema.Type, want)), 0, nil
 	}
 	g := gatherer{registry: r, seen: map[sr.SchemaReference]bool{}}
-	if want != broker.AvroSchema {
-		schema.References = nil // only Avro needs them to read a body
+	if want == broker.JSONSchema {
+		schema.References = nil // a body is validated against the reader's schema
 	}
 	switch err := g.gather(ctx, schema); {
 	case errors.Is(err, errOversized):

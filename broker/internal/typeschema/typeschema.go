@@ -23,6 +23,7 @@ type node struct {
 	AnyOf       []*node          `json:"anyOf,omitempty"`
 	Type        types            `json:"type,omitempty"`
 	Format      string           `json:"format,omitempty"`
+	Pattern     string           `json:"pattern,omitempty"`
 	Encoding    string           `json:"contentEncoding,omitempty"`
 	Minimum     *int64           `json:"minimum,omitempty"`
 	Maximum     *int64           `json:"maximum,omitempty"`
@@ -32,6 +33,7 @@ type node struct {
 	Properties  map[string]*node `json:"properties,omitempty"`
 	Required    []string         `json:"required,omitempty"`
 	Additional  *node            `json:"additionalProperties,omitempty"`
+	Names       *node            `json:"propertyNames,omitempty"`
 	Definitions map[string]*node `json:"definitions,omitempty"`
 }
 
@@ -147,13 +149,28 @@ func (d *deriver) container(t reflect.Type) (*node, error) {
 	case t.Kind() == reflect.Pointer:
 		return orNull(elem), nil
 	case t.Kind() == reflect.Map:
-		return &node{Type: types{"object", "null"}, Additional: elem}, nil
+		n := &node{Type: types{"object", "null"}, Additional: elem}
+		if pattern := digitsOf(t.Key()); pattern != "" {
+			n.Names = &node{Pattern: pattern}
+		}
+		return n, nil
 	case t.Kind() == reflect.Array:
 		return &node{Type: types{"array"}, Items: elem, MinItems: new(t.Len()), MaxItems: new(t.Len())}, nil
 	case t.Elem().Kind() == reflect.Uint8 && !marshalsItself(t.Elem()):
 		return &node{Type: types{"string", "null"}, Encoding: "base64"}, nil
 	}
 	return &node{Type: types{"array", "null"}, Items: elem}, nil
+}
+
+// digitsOf is the pattern of an integer that is written in a string, or "" for any other type.
+func digitsOf(t reflect.Type) string {
+	if t.Kind() == reflect.Pointer {
+		t = t.Elem()
+	}
+	if t.Kind() < reflect.Int || t.Kind() > reflect.Uintptr || implements[encoding.TextMarshaler](t) {
+		return ""
+	}
+	return "^-?[0-9]+$"
 }
 
 func orNull(n *node) *node {
@@ -174,7 +191,7 @@ func (d *deriver) object(t reflect.Type) (*node, error) {
 			return nil, fmt.Errorf("field %s: %w", f.name, err)
 		}
 		if f.quoted {
-			property = &node{Type: types{"string"}}
+			property = &node{Type: types{"string"}, Pattern: digitsOf(f.typ)}
 			if f.typ.Kind() == reflect.Pointer {
 				property = orNull(property)
 			}

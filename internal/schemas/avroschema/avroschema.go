@@ -2,6 +2,7 @@
 package avroschema
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -39,14 +40,19 @@ func FullName(n *avro.SchemaNode) string {
 	return n.Namespace + "." + n.Name
 }
 
-// Compatible applies Avro's rules of resolution, and one more: a field keeps its logical
-// type. The specification lets a reader take milliseconds for microseconds.
-func Compatible(writer, reader *avro.Schema) error {
+// Compatible applies Avro's rules of resolution, and one more: a field keeps its logical type. The
+// specification lets a reader take milliseconds for microseconds, and the text "12.50" for a decimal's bytes.
+func Compatible(writer, reader *avro.Schema) error { return compatible(writer, reader, false) }
+
+// Lossless is Compatible, less the promotions that round a large integer.
+func Lossless(writer, reader *avro.Schema) error { return compatible(writer, reader, true) }
+
+func compatible(writer, reader *avro.Schema, lossless bool) error {
 	if err := avro.CheckCompatibility(writer, reader); err != nil {
 		return err
 	}
 	w, r := writer.Root(), reader.Root()
-	u := units{writer: named{}, reader: named{}, seen: map[[2]*avro.SchemaNode]bool{}}
+	u := units{lossless: lossless, writer: named{}, reader: named{}, seen: map[[2]*avro.SchemaNode]bool{}}
 	u.writer.collect(w)
 	u.reader.collect(r)
 	return u.compare(w, r, "")
@@ -75,6 +81,30 @@ func (m named) collect(n *avro.SchemaNode) {
 	m.collect(n.Values)
 }
 
+// lift moves a logical type that is written beside a field's type into it, as the library does when it decodes.
+func lift(f *avro.SchemaField) {
+	target := &f.Type
+	if i := slices.IndexFunc(target.Branches, func(b avro.SchemaNode) bool { return b.Type != "null" }); i >= 0 {
+		target = &target.Branches[i]
+	}
+	if logical, set := f.Props["logicalType"].(string); set && target.LogicalType == "" {
+		target.LogicalType = logical
+	}
+}
+
+// namesake reports whether a reader's type stands for a writer's.
+func namesake(w, r *avro.SchemaNode) bool {
+	return r.Type == w.Type && (shortName(r) == shortName(w) || slices.Contains(r.Aliases, FullName(w)) || slices.Contains(r.Aliases, w.Name))
+}
+
+var promotions = map[string][]string{
+	"int": {"long", "float", "double"}, "long": {"float", "double"}, "string": {"bytes"}, "bytes": {"string"},
+}
+
+func isDecimal(n *avro.SchemaNode) bool {
+	return (n.Type == "bytes" || n.Type == "fixed") && (n.LogicalType == "decimal" || n.LogicalType == "big-decimal")
+}
+
 func shortName(n *avro.SchemaNode) string { return n.Name[strings.LastIndexByte(n.Name, '.')+1:] }
 
 // branches lists the types that a node allows, with names looked up.
@@ -93,6 +123,7 @@ func (m named) branches(n *avro.SchemaNode) []*avro.SchemaNode {
 }
 
 type units struct {
+	lossless       bool
 	writer, reader named
 	seen           map[[2]*avro.SchemaNode]bool
 }
@@ -103,11 +134,12 @@ func (u units) compare(writer, reader *avro.SchemaNode, path string) error {
 	}
 	readers := u.reader.branches(reader)
 	for _, w := range u.writer.branches(writer) {
-		i := slices.IndexFunc(readers, func(r *avro.SchemaNode) bool {
-			return r.Type == w.Type && (shortName(r) == shortName(w) || slices.Contains(r.Aliases, FullName(w)) || slices.Contains(r.Aliases, w.Name))
-		})
-		if i < 0 && w.Type == "int" {
-			i = slices.IndexFunc(readers, func(r *avro.SchemaNode) bool { return r.Type == "long" })
+		i := slices.IndexFunc(readers, func(r *avro.SchemaNode) bool { return r.Type == w.Type && FullName(r) == FullName(w) })
+		if i < 0 {
+			i = slices.IndexFunc(readers, func(r *avro.SchemaNode) bool { return namesake(w, r) })
+		}
+		if i < 0 {
+			i = slices.IndexFunc(readers, func(r *avro.SchemaNode) bool { return slices.Contains(promotions[w.Type], r.Type) })
 		}
 		if i < 0 || u.seen[[2]*avro.SchemaNode{w, readers[i]}] {
 			continue
@@ -121,12 +153,21 @@ func (u units) compare(writer, reader *avro.SchemaNode, path string) error {
 }
 
 func (u units) comparePair(w, r *avro.SchemaNode, path string) error {
-	if w.LogicalType != "" && r.LogicalType != "" && w.LogicalType != r.LogicalType {
-		return &avro.CompatibilityError{Path: path, ReaderType: r.LogicalType, WriterType: w.LogicalType, Detail: "the logical type differs"}
+	differ := func(detail string) error {
+		return &avro.CompatibilityError{Path: path, ReaderType: cmp.Or(r.LogicalType, r.Type), WriterType: cmp.Or(w.LogicalType, w.Type), Detail: detail}
+	}
+	switch {
+	case w.LogicalType != "" && r.LogicalType != "" && w.LogicalType != r.LogicalType,
+		isDecimal(r) && !isDecimal(w), isDecimal(w) && r.Type == "string":
+		return differ("the logical type differs")
+	case u.lossless && (w.Type == "long" && r.Type == "double" || (w.Type == "long" || w.Type == "int") && r.Type == "float"):
+		return differ("large values would be rounded")
 	}
 	for i, rf := range r.Fields {
 		for j, wf := range w.Fields {
 			if wf.Name == rf.Name || slices.Contains(rf.Aliases, wf.Name) {
+				lift(&w.Fields[j])
+				lift(&r.Fields[i])
 				if err := u.compare(&w.Fields[j].Type, &r.Fields[i].Type, strings.TrimPrefix(path+"."+rf.Name, ".")); err != nil {
 					return err
 				}
