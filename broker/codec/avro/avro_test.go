@@ -122,3 +122,14 @@ func TestErrorsHoldNoValues(t *testing.T) {
 	_, err := broker.Topic[narrow]{Codec: topic(`"long"`)}.Decode(t.Context(), &broker.Message{Body: binary.AppendVarint(nil, 4111111111111111)})
 	check(err, "overflows int32")
 }
+
+func TestAMisspeltFieldIsNotSentAsItsDefault(t *testing.T) {
+	codec := avro.Must(avro.New(`{"type": "record", "name": "R", "fields": [{"name": "cents", "type": "long", "default": 0}]}`))
+	type misspelt struct {
+		Cents int64 `avro:"cent"`
+	}
+	_, err := broker.Topic[misspelt]{Codec: codec}.Encode(t.Context(), misspelt{250})
+	codectest.Refused(t, err, "cents")
+	_, err = broker.Topic[misspelt]{Codec: codec}.Decode(t.Context(), &broker.Message{Body: []byte{2}})
+	codectest.Refused(t, err, "cents")
+}
