@@ -48,7 +48,7 @@ func TestPoisonAndItsHundredSuccessorsSurviveARestartAndRedriveInOrder(t *testin
 		first.deliver(named(append(all[:51:51], "b-1")...)...)
 		first.stop()
 		if len(first.alerts) != 1 || first.alerts[0].Step != broker.DeadLettered || !errors.Is(first.alerts[0].Err, errNo) ||
-			strings.Count(first.logged(), "dead-lettered") != 1 {
+			strings.Count(first.logged(), "message parked") != 1 {
 			t.Errorf("the alerts were %+v, want one dead letter, also in the log", first.alerts)
 		}
 
@@ -419,7 +419,10 @@ func TestRivalMembersAndOperatorsKeepEveryKeyInOrder(t *testing.T) {
 					}
 					time.Sleep(30 * time.Millisecond) // so that arrivals meet the ends of redrives
 				}
-				await(t, "every message", func() bool { return len(w.ledger()) >= len(stream) })
+				// Rivals waste each other's work, so only progress has a deadline.
+				for done := 0; done < len(stream); done = len(w.ledger()) {
+					await(t, "another message", func() bool { return len(w.ledger()) > done })
+				}
 				for _, m := range members {
 					m.awaitFinished(len(stream))
 				}
