@@ -65,6 +65,9 @@ func (o operator) List(ctx context.Context, only string) (map[string][]string, e
 		var subscriptions []string
 		if err := o.get(ctx, o.d.topicName(name), "/subscriptions", &subscriptions); errors.Is(err, driver.ErrNotFound) {
 			continue
+		} else if err != nil && only == "" {
+			// Listing it without groups would hide their lag.
+			return nil, fmt.Errorf("%w: mend topic %q, or name the topic that you want", err, name)
 		} else if err != nil {
 			return nil, err
 		}

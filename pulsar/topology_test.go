@@ -231,6 +231,9 @@ func TestNothingIsConfirmedOnFewerBookiesThanWereAskedFor(t *testing.T) {
 	}))
 	defer narrow.Close()
 	cfg.AdminURL = narrow.URL
+	// The broker cannot load the topic that results, which would fail other tests' listings of the namespace.
+	cfg.Namespace = "public/" + unique()
+	rest(t, server, http.MethodPut, "namespaces/"+cfg.Namespace, "", nil)
 	ctx, cancel := context.WithCancel(deadline(t))
 	defer cancel()
 	var log journal
