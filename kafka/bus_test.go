@@ -420,20 +420,23 @@ func TestRedriveRepeatsNoLetterAfterKafkaForgetsItsReader(t *testing.T) {
 	c.produce("a", "b", "c")
 	c.read(letters, 3)
 	check(t, stop())
-	for _, want := range []int{3, 0} {
+	redrive := func(want int) {
+		t.Helper()
 		result, err := admin.New(b, admin.Config{Logger: c.logger()}).Redrive(c.ctx, admin.Selection{Topic: c.topic, Group: "g"}, admin.Run{})
 		if check(t, err); result.Done != want {
 			t.Fatalf("moved %d letters, want %d", result.Done, want)
 		}
-		// Deleting the reader's group does what a week without members would.
-		groups, err := c.admin.ListGroups(c.ctx)
-		check(t, err)
-		readers := slices.DeleteFunc(groups.Groups(), func(id string) bool { return !strings.HasSuffix(id, "@"+letters) })
-		deleted, err := c.admin.DeleteGroups(c.ctx, readers...)
-		if check(t, errors.Join(err, deleted.Error())); len(deleted) != 1 {
-			t.Fatalf("deleted the groups %v", readers)
-		}
 	}
+	redrive(3)
+	// Deleting the reader's group does what a week without members would.
+	groups, err := c.admin.ListGroups(c.ctx)
+	check(t, err)
+	readers := slices.DeleteFunc(groups.Groups(), func(id string) bool { return !strings.HasSuffix(id, "@"+letters) })
+	deleted, err := c.admin.DeleteGroups(c.ctx, readers...)
+	if check(t, errors.Join(err, deleted.Error())); len(deleted) != 1 {
+		t.Fatalf("deleted the groups %v", readers)
+	}
+	redrive(0)
 }
 
 func TestSubscriptionsResumeOnceAfterRepeatedCuts(t *testing.T) {
