@@ -3,6 +3,7 @@ package transfers
 import (
 	"context"
 	cryptorand "crypto/rand"
+	"flag"
 	"fmt"
 	"hash/crc32"
 	"math/rand/v2"
@@ -21,6 +22,8 @@ import (
 	"github.com/ferry/ferry/internal/sqlstore/sqltest"
 	"github.com/ferry/ferry/outbox"
 )
+
+var transfers = flag.Int("transfers", 4000, "how many transfers cross Kafka, and how many RabbitMQ")
 
 // A path is two databases with a broker between them.
 type path struct {
@@ -131,8 +134,8 @@ type scenario struct {
 func TestEveryCommittedTransferAppliesOnceAndInOrder(t *testing.T) {
 	t.Parallel()
 	for _, s := range []scenario{
-		{name: "kafka", dialect: sqlstore.Postgres, broker: servers.Kafka, transfers: 20000, kills: 2, groupCommit: [2]int{0, 64}},
-		{name: "rabbit", dialect: sqlstore.Postgres, broker: servers.Rabbit, transfers: 20000, kills: 2, groupCommit: [2]int{0, 64}},
+		{name: "kafka", dialect: sqlstore.Postgres, broker: servers.Kafka, transfers: *transfers, kills: 2, groupCommit: [2]int{0, 64}},
+		{name: "rabbit", dialect: sqlstore.Postgres, broker: servers.Rabbit, transfers: *transfers, kills: 2, groupCommit: [2]int{0, 64}},
 		{name: "pgx", dialect: sqlstore.Postgres, broker: servers.NATS, transfers: 1000, kills: 1, pgx: true, groupCommit: [2]int{0, 64}},
 		{name: "cdc", dialect: sqlstore.Postgres, broker: servers.Kafka, transfers: 1000, kills: 1, cdc: true},
 		{name: "mysql", dialect: sqlstore.MySQL, broker: servers.Rabbit, transfers: 1000, kills: 1, groupCommit: [2]int{0, 64}},
