@@ -142,7 +142,7 @@ func TestCutConnectionsNeitherReorderNorOverlapAKey(t *testing.T) {
 		return nil
 	}
 	cfg, p := faulty(t, server)
-	must(runBus(t, cfg, true).Subscribe(ctx, broker.Subscription{Topic: topic, Group: "g"}, handle))(t)
+	consumer := must(runBus(t, cfg, true).Subscribe(ctx, broker.Subscription{Topic: topic, Group: "g"}, handle))(t)
 	var messages []*broker.Message
 	for i := range keys * perKey {
 		messages = append(messages, &broker.Message{Key: strconv.Itoa(i % keys), Body: fmt.Append(nil, i/keys)})
@@ -157,6 +157,10 @@ func TestCutConnectionsNeitherReorderNorOverlapAKey(t *testing.T) {
 		p.Cut() // again, while it is attaching
 	}
 	eventually(t, "everything is handled", func() bool { return total.Load() == keys*perKey })
+	// A cut may have lost acknowledgements, and without the admin API nothing can show that none did.
+	if err := consumer.Stop(ctx); err != nil && !strings.Contains(err.Error(), "may be handled again") {
+		t.Error(err)
+	}
 }
 
 func TestWaitingForAWorkerSpendsNoAttempt(t *testing.T) {
@@ -265,7 +269,8 @@ func TestDeadLetterWaitsOutAFullTopic(t *testing.T) {
 		t.Fatalf("the source has %d messages left, want 1", n)
 	}
 	rest(t, server, http.MethodDelete, quota, "", nil)
+	// A copy that timed out in the client can still land beside the one that is confirmed.
 	eventually(t, "the message has moved", func() bool {
-		return statsOf(t, server, topic, "g").MsgBacklog == 0 && statsOf(t, server, deadLetters, "keep:ferry-v1").MsgBacklog == 2
+		return statsOf(t, server, topic, "g").MsgBacklog == 0 && statsOf(t, server, deadLetters, "keep:ferry-v1").MsgBacklog >= 2
 	})
 }
