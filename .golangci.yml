@@ -23,7 +23,7 @@ linters:
     - nolintlint
     - reassign
     - revive
-    - rowserrcheck
+    - rowserrcheck # it panics on a defer inside a loop over an iterator
     - staticcheck
     - unconvert
     - unused

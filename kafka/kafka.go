@@ -175,8 +175,9 @@ func failed(doing string, err error) error {
 func settle(ctx context.Context, request func() error) error {
 	giveUp := time.Now().Add(15 * time.Second)
 	for wait := 10 * time.Millisecond; ; wait = min(2*wait, time.Second) {
+		last := time.Now().After(giveUp) // asked first, so that one slow request, such as a creation, is followed by another
 		err := request()
-		if !kerr.IsRetriable(err) || time.Now().After(giveUp) || !backoff.Sleep(ctx, wait) {
+		if !kerr.IsRetriable(err) || last || !backoff.Sleep(ctx, wait) {
 			return err
 		}
 	}

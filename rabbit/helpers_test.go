@@ -48,7 +48,12 @@ func newHost(t testing.TB, server *servers.Server) *host {
 	if server.AdminURL != "" {
 		h.url.Path = "/" + h.topic
 		h.admin(http.MethodPut, "vhosts/"+h.vhost(), struct{}{})
-		t.Cleanup(func() { h.admin(http.MethodDelete, "vhosts/"+h.vhost(), nil) })
+		t.Cleanup(func() {
+			// A busy server can need longer for hundreds of queues than its API keeps a request open.
+			if err := h.tryAdmin(http.MethodDelete, "vhosts/"+h.vhost(), nil); err != nil {
+				t.Logf("left the virtual host behind: %v", err)
+			}
+		})
 		h.permit(u.User.Username(), ".*", ".*", ".*")
 	}
 	return h
@@ -61,18 +66,29 @@ func (h *host) admin(method, path string, body any) {
 	if h.server.AdminURL == "" {
 		h.t.Skip("the test needs RabbitMQ's management API")
 	}
+	must(h.t, h.tryAdmin(method, path, body))
+}
+
+func (h *host) tryAdmin(method, path string, body any) error {
 	text, err := json.Marshal(body)
-	must(h.t, err)
+	if err != nil {
+		return err
+	}
 	request, err := http.NewRequestWithContext(h.ctx, method, h.server.AdminURL+"/api/"+path, strings.NewReader(string(text)))
-	must(h.t, err)
+	if err != nil {
+		return err
+	}
 	request.Header.Set("Content-Type", "application/json")
 	request.Close = true // the server may be restarted
 	response, err := http.DefaultClient.Do(request)
-	must(h.t, err)
+	if err != nil {
+		return err
+	}
 	defer response.Body.Close()
 	if reply, _ := io.ReadAll(response.Body); response.StatusCode >= 300 {
-		h.t.Fatalf("%s %s: %s %s", method, path, response.Status, reply)
+		return fmt.Errorf("%s %s: %s %s", method, path, response.Status, reply)
 	}
+	return nil
 }
 
 func (h *host) permit(user, configure, write, read string) {

@@ -66,7 +66,6 @@ func (d *dlq) listLetters(ctx context.Context, c *admin.Client, limit uint) erro
 			return err
 		}
 		if n++; n > limit {
-			defer fmt.Fprintf(d.stderr, "There are more than %d: raise --limit, or narrow the filter.\n", limit)
 			break
 		}
 		if d.json {
@@ -80,6 +79,9 @@ func (d *dlq) listLetters(ctx context.Context, c *admin.Client, limit uint) erro
 			f.Error = fmt.Sprintf("(parked, with %s behind) %s", number(l.Behind), f.Error)
 		}
 		t.row(l.Ref, moment(f.Last), view.Cut(m.ID, 40), view.Cut(m.Key, 40), view.Cut(m.Type, 40), number(f.Attempts), view.Cut(f.Error, 100))
+	}
+	if n > limit {
+		defer fmt.Fprintf(d.stderr, "There are more than %d: raise --limit, or narrow the filter.\n", limit)
 	}
 	switch {
 	case d.json:
