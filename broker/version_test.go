@@ -112,7 +112,8 @@ func TestEachConsumerActsOnOneCopy(t *testing.T) {
 			withRig(t, nil, func(r *rig) {
 				var got journal
 				r.subscribe(broker.Subscription{Middleware: []broker.Middleware{once}}, c.handler(&got))
-				defer r.start()()
+				stop := r.start()
+				defer func() { r.must(stop()) }()
 				r.must(broker.PublishBoth(r.Context(), r, v1, "a1", v2, "a2"))
 				for range 2 {
 					r.must(broker.PublishBoth(r.Context(), r, v1, "b1", v2, "b2", broker.WithIdempotencyKey("b")))

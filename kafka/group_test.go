@@ -385,7 +385,8 @@ func TestLaneOfADeletedTopicDoesNotSpendItsDrainCommitting(t *testing.T) {
 	check(t, err)
 	eventually(t, "the member to be unwell", func() bool { return m.Err() != nil })
 	c.ack(l, held...)
-	if err := l.Close(c.ctx, nil); c.ctx.Err() != nil {
+	err = l.Close(c.ctx, nil) // it may fail, but promptly
+	if c.ctx.Err() != nil {
 		t.Errorf("Close took all its time: %v", err)
 	}
 }

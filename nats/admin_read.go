@@ -125,8 +125,9 @@ func (b *browser) fetch(ctx context.Context, limit int) ([]driver.Delivery, erro
 	}
 	wait, cancel := context.WithTimeout(ctx, 2*time.Second)
 	defer cancel()
-	if batch, err = b.gather(b.consumer.Fetch(1, jetstream.FetchContext(wait))); wait.Err() != nil {
-		err = nil
+	batch, err = b.gather(b.consumer.Fetch(1, jetstream.FetchContext(wait)))
+	if wait.Err() != nil {
+		return batch, nil
 	}
 	return batch, err
 }

@@ -102,8 +102,8 @@ func (o operator) topicNames(ctx context.Context) ([]string, error) {
 		var mu sync.Mutex
 		scan := func(ctx context.Context, node goredis.Cmdable) error {
 			keys := node.Scan(ctx, 0, before+"*"+after, 1000).Iterator()
-			for keys.Next(ctx) {
-				if name, err := url.QueryUnescape(strings.TrimSuffix(strings.TrimPrefix(keys.Val(), before), after)); err == nil {
+			for key := range keys.Vals(ctx) {
+				if name, err := url.QueryUnescape(strings.TrimSuffix(strings.TrimPrefix(key, before), after)); err == nil {
 					mu.Lock()
 					names = append(names, name)
 					mu.Unlock()

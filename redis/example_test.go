@@ -29,7 +29,7 @@ func ExampleStream() {
 		Topic: "orders", Group: "billing",
 		Options: []driver.Option{redis.Stream("shop:orders"), redis.BodyField("payload")},
 	}
-	log.Print(sub.Topic)
+	log.Print(sub) // for Bus.Subscribe
 }
 
 func ExampleNew() {
@@ -57,5 +57,5 @@ func ExampleNewIdempotencyStore() {
 	defer client.Close()
 	once := middleware.Idempotent(middleware.IdempotentConfig{Store: redis.NewIdempotencyStore(client)})
 	sub := broker.Subscription{Topic: "orders", Group: "billing", Middleware: []broker.Middleware{once}}
-	log.Print(sub.Topic)
+	log.Print(sub) // for Bus.Subscribe
 }

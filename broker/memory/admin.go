@@ -193,7 +193,7 @@ func (b *browser) take(limit int) (batch []driver.Delivery) {
 	unread := func(i int) bool { return h.at(i).Position.Offset >= b.next[h.at(i).Position.Partition] }
 	for i := sort.Search(h.len, unread); i < h.len && len(batch) < limit; i++ {
 		at := h.at(i).Position
-		if b.end != nil && at.Offset >= b.end[at.Partition] {
+		if len(b.end) > 0 && at.Offset >= b.end[at.Partition] {
 			break
 		}
 		batch, b.next[at.Partition] = append(batch, h.at(i).lend()), at.Offset+1

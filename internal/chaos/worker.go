@@ -112,7 +112,7 @@ func (w *worker) remark(note string) {
 
 // work tries again to set up, as a supervisor would, since a worker may start during a fault.
 func (w *worker) work(ctx context.Context) {
-	for ; ctx.Err() == nil; sleep(ctx, 250*time.Millisecond) {
+	for ; ctx.Err() == nil; _ = sleep(ctx, 250*time.Millisecond) {
 		if err := w.serve(ctx); err != nil {
 			w.log.Warn("setting up failed", "error", err)
 		}

@@ -70,7 +70,7 @@ func TestBlobsComeBackAndFaultsAreToldApart(t *testing.T) {
 	objects, err := bucket.List(ctx)
 	must(t, err)
 	name := objects[0].Name
-	_, err = bucket.PutBytes(ctx, name, append(body, body...))
+	_, err = bucket.PutBytes(ctx, name, bytes.Repeat(body, 2))
 	must(t, err)
 	wantBadClaim("a longer blob")
 	must(t, bucket.Delete(ctx, name))

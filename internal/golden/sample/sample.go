@@ -15,12 +15,13 @@ import (
 	"github.com/ferry/ferry/internal/golden"
 )
 
+// The names in the samples.
 const (
-	// Topic and Group are the names in the samples.
-	Topic, Group = "shop.orders", "billing"
-
-	patience = 2 * time.Minute
+	Topic = "shop.orders"
+	Group = "billing"
 )
+
+const patience = 2 * time.Minute
 
 // Time is when the messages were made.
 var Time = time.Date(2020, 1, 2, 3, 4, 5, 6, time.UTC)
