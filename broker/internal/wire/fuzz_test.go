@@ -97,6 +97,7 @@ func FuzzPackedHeaders(f *testing.F) {
 	f.Add("v1&a=1&a=%00+%26&=", uint16(0))
 	f.Add("v1&a", uint16(0))
 	f.Add("v2&a=%zz", uint16(0))
+	f.Add("v2", uint16(19))
 	f.Add("v1", uint16(2*MaxHeaders))
 	f.Add("v1", uint16(2*MaxHeaders+1))
 	packAll := NewLayout(driver.Binding{Native: func(driver.Header) bool { return false }})
@@ -106,6 +107,12 @@ func FuzzPackedHeaders(f *testing.F) {
 		headers := unpacked(packed)
 		if slices.Equal(headers, packed) {
 			return // it is passed on as it is
+		}
+		if !strings.HasPrefix(value, packedVersion+"&") {
+			if !slices.Equal(headers, []driver.Header{{Name: unreadPrefix + "packed", Value: value}}) {
+				t.Fatalf("%.100q, of a later version, was not kept whole but gave %.100q", value, headers)
+			}
+			return
 		}
 		if len(headers) != strings.Count(value, "&") || len(headers) > 2*MaxHeaders {
 			t.Fatalf("%.100q gave %d headers", value, len(headers))
