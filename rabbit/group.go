@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
@@ -27,6 +28,7 @@ type group struct {
 	spec  driver.GroupSpec
 	opts  options
 	scope scope
+	noted atomic.Bool // the group is known to have a note
 
 	mu     sync.Mutex
 	layout layout

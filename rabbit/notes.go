@@ -5,8 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"sync/atomic"
+	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/ferry/ferry/internal/backoff"
 )
 
 // noteQueue creates the queue whose one message is the group's note.
@@ -18,9 +21,31 @@ func (g *group) noteQueue(s *session) {
 
 func (*group) NoteSize() int { return 2048 }
 
-// ReadNote takes the note and puts it back. Another reader meanwhile finds none,
-// and may drop its marks, as a writer that crosses another does.
+// ReadNote looks again at an empty queue, since another reader may be holding the
+// note, and whoever took it for absent would write one without the others' marks.
+// That delays a group's very first message by about 60 ms, and a purged note's by 2 s.
 func (g *group) ReadNote(ctx context.Context) (string, error) {
+	looks := 6
+	if g.noted.Load() {
+		looks = 48
+	}
+	for n := 1; ; n++ {
+		text, err := g.borrowNote(ctx)
+		if err != nil {
+			return "", err
+		}
+		if text != "" || n == looks {
+			g.noted.Store(text != "")
+			return text, nil
+		}
+		if !backoff.Sleep(ctx, backoff.Delay(n, 2*time.Millisecond, 50*time.Millisecond)) {
+			return "", ctx.Err()
+		}
+	}
+}
+
+// borrowNote takes the note and puts it back.
+func (g *group) borrowNote(ctx context.Context) (string, error) {
 	const most = 16 // the queue exceeds its length only by what readers return
 	var text atomic.Pointer[string]
 	text.Store(new(""))
@@ -59,5 +84,6 @@ func (g *group) WriteNote(ctx context.Context, text string) error {
 	if err != nil {
 		return fmt.Errorf("rabbit: writing to the queue %q: %w", g.scope.note(), err)
 	}
+	g.noted.Store(true)
 	return nil
 }

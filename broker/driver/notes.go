@@ -12,7 +12,7 @@ import "context"
 type Notebook interface {
 	// NoteSize is the longest text, in bytes: at least 128.
 	NoteSize() int
-	// ReadNote returns what was last written, by any member, or "".
+	// ReadNote returns what was last written, by any member, or "" if nothing was.
 	ReadNote(ctx context.Context) (string, error)
 	// WriteNote returns once the text would outlast this process. The text is
 	// never empty, and holds only ASCII letters, digits, '-', '_' and '.'.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/ferry/ferry/broker/driver"
@@ -45,4 +46,17 @@ func noteIsShared(e *env) {
 		}
 		first, second = second, first
 	}
+	// A reader that found nothing would write a note without the others' marks.
+	var readers sync.WaitGroup
+	for _, member := range []driver.Notebook{first, second} {
+		readers.Go(func() {
+			for range 15 {
+				if got, err := member.ReadNote(e.Context()); got != "v1." || err != nil {
+					e.Errorf("while another member was reading, the note was %q: %v", got, err)
+					return
+				}
+			}
+		})
+	}
+	readers.Wait()
 }
