@@ -95,7 +95,7 @@ func enter(ctx context.Context, s *leases, store shard.Store, open func(context.
 		return nil, err
 	}
 	changed := newSignal()
-	m, err := shard.Join(ctx, shard.Config{Shards: s.shards, Lease: s.d.cfg.Lease, Store: store, Changed: changed, Open: open})
+	m, err := shard.Join(ctx, shard.Config{Shards: s.shards, Lease: s.d.cfg.Lease, Store: store, Changed: changed, Open: open, Pulse: &s.d.pulse})
 	if err != nil {
 		bells.close()
 		return nil, err

@@ -18,7 +18,7 @@ const callTimeout = 20 * time.Second
 type link struct {
 	client goredis.UniversalClient
 	calls  tasks
-	pulse  pulse.Pulse // times the pings of subscriptions
+	pulse  pulse.Pulse // times leases and the pings of subscriptions
 }
 
 // await returns when call does or ctx ends. An abandoned call runs on to its
