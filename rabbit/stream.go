@@ -58,9 +58,10 @@ func (g *group) onStream(s *session, stream string) layout {
 
 // endOf finds the offset that a stream's next message will have. AMQP marks no
 // end, so on an idle stream it reads the last chunk until that falls silent.
-// Stopping too soon only gives the group a few older messages.
+// A slow broker, link or process is silent too, so silence counts only when it
+// outlasts round trips on the same channel, whose replies queue behind deliveries.
 func (s *session) endOf(stream string) (end int64) {
-	const silence = 500 * time.Millisecond
+	const silence, roundTrips = 150 * time.Millisecond, 3
 	s.try(func(ch *amqp.Channel) error {
 		defer func() { _ = ch.Close() }()
 		if err := ch.Qos(math.MaxUint16, 0, false); err != nil {
@@ -71,7 +72,7 @@ func (s *session) endOf(stream string) (end int64) {
 			return err
 		}
 		last, err := ch.Consume(stream, "last", false, false, false, false, amqp.Table{offsetArg: "last"})
-		for open := err == nil; open; {
+		for open, answered := err == nil, 0; open; {
 			var m amqp.Delivery
 			select {
 			case m, open = <-next:
@@ -79,9 +80,15 @@ func (s *session) endOf(stream string) (end int64) {
 					return nil
 				}
 			case m, open = <-last:
-				end = offsetOf(&m) + 1
+				end, answered = offsetOf(&m)+1, 0
 			case <-time.After(silence):
-				return nil
+				if answered == roundTrips {
+					return nil
+				}
+				if err := ch.Qos(math.MaxUint16, 0, false); err != nil {
+					return err
+				}
+				answered++
 			case <-s.ctx.Done():
 				return s.ctx.Err()
 			}

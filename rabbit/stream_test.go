@@ -93,6 +93,23 @@ func TestStreamThatWasMadeAgainIsNotSkippedInSilence(t *testing.T) {
 	wantError(t, m.Err(), nil, "offset 1", "made again")
 }
 
+func TestSlowLinkIsNotTakenForTheEndOfAStream(t *testing.T) {
+	t.Parallel()
+	h := shared(t)
+	n := h.native()
+	stream := n.queue(h.topic+".s", amqp.Table{amqp.QueueTypeArg: "stream"})
+	n.publish("", stream, amqp.Publishing{Body: make([]byte, 100<<10)}) // several of the proxy's reads
+	far, link := h.proxied(t)
+	d := far.driver()
+	link.Delay(600 * time.Millisecond)
+	end, err := rabbit.EndOf(h.ctx, d, stream)
+	link.Delay(0)
+	must(t, err)
+	if end != 1 {
+		t.Errorf("the stream ends at offset %d, want 1", end)
+	}
+}
+
 func TestGroupThatRetentionOvertookSaysSoAndGoesOn(t *testing.T) {
 	t.Parallel()
 	h := shared(t)
