@@ -23,7 +23,7 @@ func TestMain(m *testing.M) {
 func runOnRedis(t *testing.T, cfg Config) *Result {
 	t.Helper()
 	servers.Tool(t, servers.Redis, "valkey-server") // skips where real servers may not run
-	cfg.Target, cfg.Dir, cfg.Lease, cfg.Progress = "redis", t.TempDir(), time.Second, t.Output()
+	cfg.Target, cfg.Dir, cfg.Progress = "redis", t.TempDir(), t.Output()
 	result, err := Run(t.Context(), cfg)
 	if err != nil {
 		t.Fatal(err)
@@ -44,6 +44,8 @@ func TestGuaranteesHoldThroughASliceOfTheFaults(t *testing.T) {
 	t.Parallel()
 	only := []string{"kill-consumer", "kill-broker", "freeze-consumer", "leave", "deafen-all", "blackhole-consumer", "refuse-dead-letters"}
 	const messages = 4000
+	// The lease is the default: a busy machine can stall a process for most of a second,
+	// and a lease lost that way is a fault that the history would not know of.
 	r := runOnRedis(t, Config{Seed: 1, Messages: messages, Faults: len(only), Only: only})
 	if !r.Passed() {
 		t.Fatal("the run failed")
@@ -62,7 +64,8 @@ func TestRunFailsOnABrokerThatForgets(t *testing.T) {
 	t.Parallel()
 	// Even if no message was waiting at the kill, the dead letters from before it are gone.
 	r := runOnRedis(t, Config{
-		Seed: 1, Messages: 1000, Faults: 1, Only: []string{"kill-broker"}, ServerConfig: []string{"appendonly no"}, Patience: 5 * time.Second,
+		Seed: 1, Messages: 1000, Faults: 1, Only: []string{"kill-broker"}, ServerConfig: []string{"appendonly no"},
+		Lease: time.Second, Patience: 5 * time.Second,
 	})
 	gaveUp := slices.ContainsFunc(r.Failures, func(f string) bool { return strings.Contains(f, "no progress") })
 	if r.Passed() || (!gaveUp && r.History.Problems[history.Disorder] == 0) {
