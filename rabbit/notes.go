@@ -25,16 +25,19 @@ func (*group) NoteSize() int { return 2048 }
 // note, and whoever took it for absent would write one without the others' marks.
 // That delays a group's very first message by about 60 ms, and a purged note's by 2 s.
 func (g *group) ReadNote(ctx context.Context) (string, error) {
-	looks := 6
+	const fewestLooks = 6
+	looks := fewestLooks
 	if g.noted.Load() {
 		looks = 48
 	}
+	// On a slow link all the looks would outlast the engine's wait, at every read.
+	enough := time.Now().Add(3 * time.Second)
 	for n := 1; ; n++ {
 		text, err := g.borrowNote(ctx)
 		if err != nil {
 			return "", err
 		}
-		if text != "" || n == looks {
+		if text != "" || n == looks || n >= fewestLooks && time.Now().After(enough) {
 			g.noted.Store(text != "")
 			return text, nil
 		}
