@@ -183,13 +183,16 @@ func (b *browser) absent(selector, text string) {
 	}
 }
 
-// click uses the mouse, so it misses what is covered or out of reach.
+// click uses the mouse, so it misses what is covered or out of reach. It aims once
+// the element has stood still for two frames, since the mouse hits what was last drawn.
 func (b *browser) click(selector, text string) {
 	b.t.Helper()
-	at := b.await(`(e => {
+	at := b.await(`(async e => {
 		e.scrollIntoView({block: "nearest"});
+		const before = e.getClientRects()[0];
+		await new Promise(drawn => requestAnimationFrame(() => requestAnimationFrame(drawn)));
 		const r = e.getClientRects()[0];
-		return [r.x + r.width / 2, r.y + r.height / 2];
+		return r.x === before.x && r.y === before.y && [r.x + r.width / 2, r.y + r.height / 2];
 	})(` + element(selector, text) + ")").([]any)
 	for _, kind := range []string{"mousePressed", "mouseReleased"} {
 		b.call("Input.dispatchMouseEvent", params{"type": kind, "x": at[0], "y": at[1], "button": "left", "clickCount": 1}, nil)

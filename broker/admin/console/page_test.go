@@ -113,6 +113,7 @@ func visitBusy(t *testing.T, b *browser, s *shop) {
 	b.see("dialog", "Redrove 1 letter")
 	b.click("dialog button", "Close")
 	b.see(".title", "9 letters")
+	b.see("button", "Redrive this letter") // the letters load after the title, and move the page
 	b.click("button", "Redrive all")
 	b.click("dialog button", "Redrive")
 	b.click("dialog button", "Close")
