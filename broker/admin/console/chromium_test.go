@@ -148,8 +148,14 @@ func (b *browser) open(url string) { b.call("Page.navigate", params{"url": url},
 // eval returns an expression's value, or nil if it throws or the page is changing.
 func (b *browser) eval(expression string) any {
 	b.t.Helper()
-	var answer struct{ Result struct{ Value any } }
+	var answer struct {
+		Result           struct{ Value any }
+		ExceptionDetails *struct{}
+	}
 	_ = b.try("Runtime.evaluate", params{"expression": expression, "returnByValue": true, "awaitPromise": true}, &answer)
+	if answer.ExceptionDetails != nil {
+		return nil
+	}
 	return answer.Result.Value
 }
 
