@@ -20,6 +20,7 @@ import (
 type route struct {
 	Broker, Database string // URLs
 	Lease            time.Duration
+	Failover         bool
 	// KafkaProxies stands in for Broker. It gives the proxy for each address that the brokers advertise.
 	KafkaProxies map[string]string
 }

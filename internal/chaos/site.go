@@ -147,7 +147,7 @@ func (s *site) launchDatabase(ctx context.Context) (err error) {
 
 // route tells a slot's process how to reach the servers.
 func (s *site) route(at *slot) route {
-	r := route{Lease: s.cfg.Lease}
+	r := route{Lease: s.cfg.Lease, Failover: s.failover}
 	var hosts []string
 	for i := range at.toBrokers { // processes prefer different nodes
 		hosts = append(hosts, at.toBrokers[(at.index+i)%len(at.toBrokers)].Addr())

@@ -17,6 +17,8 @@ type target struct {
 	volatile bool
 	// outbox puts PostgreSQL, with an outbox and an inbox, on both sides of the broker.
 	outbox bool
+	// failover subscribes with pulsar.Failover.
+	failover bool
 	// url is for fmt.Sprintf, with the hosts and the lease.
 	url    string
 	config []string
@@ -41,6 +43,7 @@ var targets = []target{
 		leading: []string{"the cluster", "leases", "stream ferry1_" + topic, group + "="},
 	},
 	{name: "pulsar", kind: servers.Pulsar, messages: fullRun, url: "pulsar://%s/public/default?lease=%s&partitions=3"},
+	{name: "pulsar-failover", kind: servers.Pulsar, messages: fullRun, failover: true, url: "pulsar://%s/public/default?lease=%s&partitions=3"},
 	{name: "redis", kind: servers.Redis, messages: fullRun, url: "redis://%s/0?lease=%s"},
 	{
 		name: "sqs", kind: servers.SQS, messages: 20_000, volatile: true,

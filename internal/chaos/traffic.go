@@ -16,6 +16,7 @@ import (
 
 	"github.com/ferry/ferry/broker"
 	"github.com/ferry/ferry/middleware"
+	"github.com/ferry/ferry/pulsar"
 )
 
 const (
@@ -105,6 +106,9 @@ func (w *worker) subscribe(ctx context.Context, bus *broker.Bus, db *sql.DB) err
 			middleware.Retry(middleware.RetryPolicy{MaxAttempts: 3, Initial: 30 * time.Millisecond}),
 			{Handle: w.dawdle},
 		},
+	}
+	if w.Route.Failover {
+		s.Options = append(s.Options, pulsar.Failover())
 	}
 	h := broker.Handler(handle)
 	if db != nil {

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
+	"runtime"
 	"slices"
 	"strings"
 	"sync"
@@ -26,7 +27,7 @@ func main() {
 	chaos.Work()
 	cfg := chaos.Config{Progress: os.Stderr}
 	targets := flag.String("targets", strings.Join(chaos.Targets(), ","), "what to run")
-	parallel := flag.Int("parallel", len(chaos.Targets()), "how many targets to run at once; each takes up to 3 GB")
+	parallel := flag.Int("parallel", runtime.NumCPU()+1, "how many targets to run at once; each takes up to 3 GB, and starved servers fail a run")
 	keep := flag.Bool("keep", false, "keep the history and logs of a run that passes, as those of a failed one are")
 	flag.Uint64Var(&cfg.Seed, "seed", 1, "picks the faults, their victims and their lengths")
 	flag.IntVar(&cfg.Messages, "messages", 0, "the least number to have confirmed (default 500000, or 20000 on sqs)")
