@@ -24,6 +24,7 @@ func ofKind(kind native.SubscriptionType) driver.Option {
 
 // KeyShared spreads keys over the members. It is the default unless the
 // subscription is Unordered. Other producers must batch by key or not at all.
+// When a member leaves during a backlog the broker can reorder its keys; see [Failover].
 func KeyShared() driver.Option { return ofKind(native.KeyShared) }
 
 // Shared spreads messages over the members whatever their keys. It is the
@@ -31,7 +32,7 @@ func KeyShared() driver.Option { return ofKind(native.KeyShared) }
 func Shared() driver.Option { return ofKind(native.Shared) }
 
 // Failover gives everything to the longest-standing member while the others
-// stand by. It keeps order however other producers batch.
+// stand by. It keeps order however members leave and other producers batch.
 func Failover() driver.Option { return ofKind(native.Failover) }
 
 // Exclusive admits one member, and refuses a second.
