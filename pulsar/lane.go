@@ -230,7 +230,12 @@ type events struct{ l *lane }
 func (e events) BeforeConsume(m native.ConsumerMessage) {
 	l, id, key := e.l, m.ID(), keyOf(m.Message)
 	at := entryOf(id)
-	if id.BatchSize() > 1 && !l.prefetch.outgrown() { // what is shed is never acknowledged
+	if l.feed.kind == native.Failover && !l.active {
+		// The broker can feed a successor from where the last member had read to. Only
+		// a second later does it go back to what is unacknowledged, and announce the change.
+		l.prefetch.abandon()
+	}
+	if id.BatchSize() > 1 && !l.prefetch.isShedding() { // what is shed is never acknowledged
 		l.mu.Lock()
 		l.unacked[at]++
 		l.mu.Unlock()
@@ -242,7 +247,7 @@ func (e events) BeforeConsume(m native.ConsumerMessage) {
 		})
 	}
 	l.prefetch.received(weight(m.Message), at != l.lastEntry)
-	l.active, l.lastEntry, l.lastKey = true, at, key
+	l.lastEntry, l.lastKey = at, key
 }
 
 func (e events) BecameActive(native.Consumer, string, int32) { e.l.active = true }

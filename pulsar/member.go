@@ -127,7 +127,7 @@ func (m *member) replace(old *lane) (*lane, error) {
 		if _, err := m.g.d.prepare(m.life, old.feed.topic); err != nil {
 			return nil, err
 		}
-	case !old.prefetch.outgrown():
+	case !old.prefetch.isShedding():
 		// The engine is leaving, and coming back would take keys from the others.
 		<-m.life.Done()
 		return nil, errLeft

@@ -109,8 +109,17 @@ func (p *prefetch) shed() {
 	p.revoke()
 }
 
-// outgrown reports whether the lane was revoked to change its queue's size.
-func (p *prefetch) outgrown() bool {
+// abandon drops what has come and what will, for another consumer to begin afresh.
+func (p *prefetch) abandon() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if !p.shedding {
+		p.shed()
+	}
+}
+
+// isShedding reports whether the lane was revoked in order to attach again.
+func (p *prefetch) isShedding() bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	return p.shedding
