@@ -122,6 +122,17 @@ func (d *Driver) exists(ctx context.Context, topic string) (bool, error) {
 	if d.admin != nil {
 		return d.admin.exists(ctx, topic)
 	}
+	if found, err := d.isListed(ctx, topic); found || err != nil {
+		return found, err
+	}
+	// A listing can lack a topic that was made a moment ago.
+	if !backoff.Sleep(ctx, 500*time.Millisecond) {
+		return false, ctx.Err()
+	}
+	return d.isListed(ctx, topic)
+}
+
+func (d *Driver) isListed(ctx context.Context, topic string) (bool, error) {
 	// Of the client's calls, only a pattern consumer lists topics rather than creating them.
 	whole, _, _ := strings.Cut(topic, partitionInfix)
 	local := strings.LastIndexByte(whole, '/') + 1
